@@ -242,12 +242,14 @@ def _index_select(op: Any, weight: RowwiseTensor, dim: int, index: Tensor) -> Ro
 @implements(aten.index.Tensor)
 def _index(op: Any, weight: RowwiseTensor, indices: Sequence[Tensor | None]) -> RowwiseTensor:
     require_rows(op, weight)
-    index = indices[-1]
-    if index is None or len(indices) > 1 or index.ndim > weight.ndim + weight.rows.axis:
-        if index is None or index.ndim != 1 or any(i is not None for i in indices[:-1]):
-            raise inexact(op, "this index would mix values from different rows")
-        return _owning(weight, _along(weight, len(indices) - 1, lambda part: op(part, indices)))
-    return _owning(weight, [op(part, indices) for part in weight.parts])
+    *skipped, index = indices
+    if index is None or any(other is not None for other in skipped):
+        raise inexact(op, "it can be indexed in one dimension at a time")
+    dim = len(skipped)
+    # Any other index changes the rank, which is safe only ahead of the rows' own dimension.
+    if index.ndim != 1 and (index.dtype == torch.bool or dim >= weight.ndim + weight.rows.axis):
+        raise inexact(op, "this index would mix values from different rows")
+    return _owning(weight, _along(weight, dim, lambda part: op(part, indices)))
 
 
 @implements(aten.constant_pad_nd.default)
