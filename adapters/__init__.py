@@ -1,0 +1,1 @@
+"""One adapter for each backend. Each imports its library only when it is called."""

@@ -1,0 +1,57 @@
+"""NVIDIA Model Optimizer: `mtq.quantize` simulates a format, and `mtq.compress` stores it."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING
+
+from qfsdp_matrix import Adapter, Calibrate, Recipe
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_CONFIGS = {
+    "int8": "INT8_DEFAULT_CFG",
+    "int8_smoothquant": "INT8_SMOOTHQUANT_CFG",
+    "int4_blockwise": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG",
+    "int4_awq": "INT4_AWQ_CFG",
+    "fp8": "FP8_DEFAULT_CFG",
+    "nvfp4": "NVFP4_DEFAULT_CFG",
+    "int8_compressed": "INT8_DEFAULT_CFG",
+    "int4_compressed": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG",
+    "fp8_compressed": "FP8_DEFAULT_CFG",
+}
+
+
+def _recipe(name: str) -> Recipe:
+    if name.endswith("_compressed"):
+        return Recipe(name, weight="packed")
+    gpu = (8, 0) if name == "nvfp4" else None
+    return Recipe(name, trainable=True, saves_memory=False, weight="float", cuda_capability=gpu)
+
+
+class Modelopt(Adapter):
+    name = "modelopt"
+    packages = ("nvidia-modelopt",)
+    modules = ("modelopt.torch.quantization",)
+    recipes = tuple(map(_recipe, _CONFIGS))
+
+    def preload(self, device: str) -> None:
+        super().preload(device)
+        if device == "cuda":
+            from modelopt.torch.quantization import extensions
+
+            # Otherwise the first forward compiles them, for minutes, and looks like a hang.
+            extensions.precompile()
+
+    def quantize_before_shard(
+        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
+    ) -> nn.Module:
+        import modelopt.torch.quantization as mtq
+
+        model = mtq.quantize(model, copy.deepcopy(getattr(mtq, _CONFIGS[recipe.name])), calibrate)
+        if recipe.weight == "packed":
+            mtq.compress(model)
+        return model
+
+    quantize_after_shard = quantize_before_shard

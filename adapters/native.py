@@ -1,0 +1,41 @@
+"""The project's own row-scaled int8 and fp8 tensor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from qfsdp_matrix import Adapter, Calibrate, Recipe
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def _quantize(model: nn.Module, recipe: Recipe, for_fsdp1: bool) -> nn.Module:
+    from qfsdp_matrix.native import quantize_
+
+    kind = recipe.name.removesuffix("_training")
+    quantize_(model, kind, training=recipe.trainable, for_fsdp1=for_fsdp1)
+    return model
+
+
+class Native(Adapter):
+    name = "native"
+    modules = ("qfsdp_matrix.native",)
+    recipes = (
+        Recipe("int8", experts=True),
+        Recipe("fp8", experts=True),
+        Recipe("int8_training", trainable=True, saves_memory=False, experts=True),
+        Recipe("fp8_training", trainable=True, saves_memory=False, experts=True),
+    )
+
+    def quantize_before_shard(
+        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
+    ) -> nn.Module:
+        return _quantize(model, recipe, for_fsdp1=False)
+
+    quantize_after_shard = quantize_before_shard
+
+    def quantize_for_fsdp1(
+        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
+    ) -> nn.Module:
+        return _quantize(model, recipe, for_fsdp1=True)

@@ -1,0 +1,1 @@
+"""The suite: models, scenarios, checks and ops. The core finds it through `catalog`."""

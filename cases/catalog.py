@@ -1,0 +1,67 @@
+"""The suite as the core sees it. Planning loads this, so the heavy imports wait for the ranks."""
+
+import importlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from qfsdp_cases import own_model
+from qfsdp_cases.ops import DISPATCH, OPS
+from qfsdp_cases.scenarios import SCENARIOS
+from qfsdp_matrix import Adapter, Recipe
+from qfsdp_matrix.suite import Announce, Check, Job, ModelSpec, Suite, Trial
+
+
+def _reshard_launches(world_size: int) -> tuple[int, ...]:
+    """Save, then load at half and at twice the size, which makes no even shard uneven."""
+    half = world_size // 2
+    smaller = half - half % 2 if world_size >= 4 else half  # a 2-D mesh needs an even number
+    return tuple(ranks for ranks in (world_size, smaller, world_size * 2) if ranks)
+
+
+CHECKS = {
+    "forward": Check(),
+    "inference": Check(explained_by=("forward",)),
+    "backward": Check(explained_by=("forward",)),
+    "optimizer": Check(explained_by=("forward", "backward")),
+    "memory": Check(explained_by=("forward",)),
+    "state_dict": Check(explained_by=("forward",)),
+    "checkpoint": Check(explained_by=("forward", "state_dict")),
+    "reshard": Check(_reshard_launches, explained_by=("forward", "state_dict", "checkpoint")),
+}
+
+
+def _op_check(ranks: int) -> Check:
+    return Check(lambda _: (ranks,), ranks > 1, applies=lambda recipe: recipe.weight != "float")
+
+
+def _is_tensor(recipe: Recipe) -> bool:
+    return recipe.weight == "tensor"
+
+
+def _trial(job: Job, rank: int, adapter: Adapter, device: Any, announce: Announce) -> Trial:
+    from qfsdp_cases.op_trial import OpTrial
+    from qfsdp_cases.trial import Trial
+
+    return (OpTrial if job.case.is_op else Trial)(job, rank, adapter, device, announce)
+
+
+def _preload(model: ModelSpec | None, rehearse: bool) -> None:
+    for module in ("op_trial", *(f"checks.{check}" for check in CHECKS)):
+        importlib.import_module(f"qfsdp_cases.{module}")
+    if rehearse:
+        from qfsdp_cases.rehearsal import rehearse_checks
+
+        with tempfile.TemporaryDirectory() as folder:
+            rehearse_checks(Path(folder))
+
+
+CATALOG = Suite(
+    scenarios=SCENARIOS,
+    checks=CHECKS,
+    ops={name: _op_check(op.ranks) for name, op in OPS.items()}
+    | {DISPATCH: Check(lambda _: (2,), applies=_is_tensor)},
+    trial=_trial,
+    preload=_preload,
+    inspect_model=own_model.inspect,
+)

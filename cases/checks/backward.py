@@ -1,0 +1,57 @@
+"""The same parameters are trainable, and their gradients and the input's match."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qfsdp_cases.subjects import Subject
+from qfsdp_cases.tensors import rms
+from qfsdp_cases.trial import Trial
+from qfsdp_cases.verdict import Verdict
+
+# A gradient that is zero but for rounding, like a key bias's, is judged against this share of
+# the typical one.
+NEGLIGIBLE = 1e-3
+
+
+class Gradients(NamedTuple):
+    trainable: list[str]
+    inputs: dict[int, Tensor | None]
+    parameters: dict[str, Tensor]
+
+
+def _observe(subject: Subject) -> Gradients:
+    inputs = subject.backward(0)
+    gradients = subject.gradients()
+    return Gradients(subject.structure()[0], inputs, gradients)
+
+
+def expect(trial: Trial) -> Gradients:
+    return _observe(trial.reference())
+
+
+def verify(trial: Trial, expected: Gradients, verdict: Verdict) -> None:
+    subject = trial.sharded()
+    with trial.stages.under_test():
+        actual = _observe(subject)
+
+    for name in sorted({*actual.trainable} ^ {*expected.trainable}):
+        state = "trainable" if name in actual.trainable else "not trainable"
+        verdict.wrong("other parameters are trainable", f"{name} is {state}, unlike the reference's")
+    if not expected.parameters:
+        verdict.wrong("nothing learns", "no parameter gets a gradient without FSDP", "reference")
+    allowed, floor = trial.gradient_tolerance, NEGLIGIBLE * rms(expected.parameters.values())
+    for name in expected.parameters | actual.parameters:
+        got, wanted = actual.parameters.get(name), expected.parameters.get(name)
+        if got is None:
+            verdict.wrong("a gradient is missing", f"{name} has none")
+        else:
+            wanted = torch.zeros_like(got) if wanted is None else wanted
+            what = f"the gradient of {name}"
+            verdict.compare("a gradient differs from the reference", what, got, wanted, allowed, floor)
+    got, wanted = actual.inputs[trial.source], expected.inputs[trial.source]
+    if wanted is not None and got is not None:
+        verdict.compare("the input's gradient differs", "it", got, wanted, allowed)
+    elif wanted is not None:
+        verdict.wrong("a gradient is missing", "the input has none")

@@ -1,0 +1,130 @@
+"""SGD and AdamW move the parameters as they move the reference's; the rest stays intact.
+
+Each step starts from the reference's weights. Otherwise a last-bit difference after one step
+flips a rounding in the next, and a right model drifts away.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qfsdp_cases import tensors
+from qfsdp_cases.checks.backward import NEGLIGIBLE
+from qfsdp_cases.subjects import Subject
+from qfsdp_cases.trial import Trial
+from qfsdp_cases.verdict import Verdict, distance
+
+STEPS = ("SGD", "SGD", "AdamW", "AdamW")
+_STRIDE = 0.1  # of the weights' size, so that a step dwarfs an 8-bit weight's rounding
+_NOISE_MARGIN = 3
+_TOO_NOISY = 0.7  # at 1, a step that did nothing would pass
+
+
+@dataclass
+class Training:
+    options: dict[str, dict[str, Any]]
+    starts: list[dict[str, Tensor]] = field(default_factory=list)
+    updates: list[dict[str, Tensor]] = field(default_factory=list)
+    noise: list[dict[str, float]] = field(default_factory=list)
+    ties: list[list[str]] = field(default_factory=list)
+    disturbed: list[str] = field(default_factory=list)
+    """Frozen parameters that changed."""
+
+
+def _options(subject: Subject) -> dict[str, dict[str, Any]]:
+    weight = tensors.rms(subject.weights().values())
+    gradient = tensors.rms(subject.gradients().values()) or 1.0
+    # With its usual epsilon, AdamW's first step is the sign of the gradient: unstable near zero,
+    # and blind to the gradient's size.
+    return {
+        "SGD": {"lr": _STRIDE * weight / gradient},
+        "AdamW": {"lr": _STRIDE * weight, "eps": gradient, "weight_decay": 0.1},
+    }
+
+
+def _frozen(subject: Subject) -> dict[str, dict[str, Tensor]]:
+    return {n: tensors.snapshot(p) for n, p in subject.parameters().items() if not p.requires_grad}
+
+
+def _train(trial: Trial, subject: Subject, guide: Training | None, seed: int = 0) -> Training:
+    run = Training(guide.options if guide else {})
+    optimizers, frozen = {}, {}
+    # Users make the optimizer before the first forward, from the parameters as they are then.
+    trainable = [p for p in subject.model.parameters() if p.requires_grad]
+    torch.manual_seed(seed)
+    for step, kind in enumerate(STEPS):
+        if step:
+            rounded = {name: trial.rounded(w) for name, w in subject.weights().items()}
+            subject.set_weights(guide.starts[step] if guide else rounded)
+        run.starts.append(start := subject.weights())
+        subject.backward(step)
+        if step == 0:
+            run.options, frozen = run.options or _options(subject), _frozen(subject)
+        if kind not in optimizers:
+            make = trial.adapter.optimizer(kind, trial.recipe)
+            optimizers[kind] = make(trainable, **run.options[kind])
+        optimizers[kind].step()
+        ends = subject.weights()
+        run.updates.append({n: ends[n].float() - start[n].float() for n in start if n in ends})
+    now = _frozen(subject)
+    run.disturbed = [n for n in frozen if not tensors.same_leaves(frozen[n], now.get(n, {}))]
+    run.ties = subject.structure()[1]
+    return run
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def expect(trial: Trial) -> tuple[Training, list[list[str]]]:
+    run = _train(trial, trial.reference(), None)
+    after = _random_state(trial.device)
+    torch.manual_seed(0)
+    if not torch.equal(after, _random_state(trial.device)):
+        # The recipe rounds at random. How far it lands from itself is the noise.
+        again = _train(trial, trial.reference(), run, seed=1)
+        run.noise = [
+            {name: distance(theirs[name], update) for name, update in ours.items()}
+            for ours, theirs in zip(run.updates, again.updates, strict=True)
+        ]
+    # Untying a frozen weight changes no number. Untying a trainable one changes the model.
+    return run, trial.float_model().structure()[1] if trial.recipe.trainable else []
+
+
+def verify(trial: Trial, expected: tuple[Training, list[list[str]]], verdict: Verdict) -> None:
+    reference, float_ties = expected
+    subject = trial.sharded()
+    with trial.stages.under_test():
+        actual = _train(trial, subject, reference)
+
+    for names in (*reference.ties, *float_ties):
+        if not any({*names} <= {*group} for group in actual.ties):
+            detail = f"{' and '.join(names)} are no longer one parameter"
+            if names in reference.ties:
+                verdict.wrong("a tie is broken", detail)
+            else:
+                verdict.wrong("a tie is broken, without FSDP too", detail, "reference")
+    for name in actual.disturbed:
+        verdict.wrong("a frozen weight changed", f"{name} has other bits after {len(STEPS)} steps")
+    for step, kind in enumerate(STEPS):
+        updates = reference.updates[step]
+        floor = NEGLIGIBLE * tensors.rms(updates.values())
+        if floor == 0:
+            verdict.wrong("nothing learns", f"{kind} moves no weight without FSDP", "reference")
+            continue
+        for name, update in updates.items():
+            what = f"the update of {name} in step {step + 1} ({kind})"
+            if name not in actual.updates[step]:
+                verdict.wrong("other parameters are trainable", f"{name} is not trainable")
+                continue
+            # An update is a difference of two rounded weights.
+            size = tensors.rms([reference.starts[step][name]]) / max(tensors.rms([update]), floor)
+            allowed = trial.gradient_tolerance + torch.finfo(trial.model_dtype).eps * size
+            if reference.noise:
+                allowed = max(allowed, _NOISE_MARGIN * reference.noise[step][name])
+            if allowed > _TOO_NOISY and tensors.rms([update]) > floor:
+                verdict.untested(f"{what} is lost in the reference's own rounding noise")
+            cause = "an update differs from the reference"
+            verdict.compare(cause, what, actual.updates[step][name], update, allowed, floor)

@@ -1,0 +1,52 @@
+"""Low-rank adapters, which give the training checks something to train on frozen weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+RANK = 4
+
+
+class LowRank(nn.Module):
+    """Holds bare parameters, so that no adapter takes it for a layer to quantize."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.a = nn.Parameter(torch.randn(RANK, inputs) * inputs**-0.5)
+        # Not the customary zeros, which would make the gradient of `a` zero whatever happened.
+        self.b = nn.Parameter(torch.randn(outputs, RANK) * 0.1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.a.T @ self.b.T
+
+
+class Lora(nn.Module):
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base = base
+        self.lora = LowRank(base.in_features, base.out_features)
+
+    @property
+    def weight(self) -> Any:
+        """Some models read their layers' dtype from here."""
+        return self.base.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.base(x) + self.lora(x)
+        return output
+
+
+def add_lora(model: nn.Module) -> nn.Module:
+    """Freeze the model, and put an adapter beside each Linear."""
+
+    def wrap(module: nn.Module) -> nn.Module:
+        if isinstance(module, nn.Linear):
+            return Lora(module)
+        # Its forward reads its Linear's weight and never calls the layer.
+        if not isinstance(module, nn.MultiheadAttention):
+            for name, child in module.named_children():
+                setattr(module, name, wrap(child))
+        return module
+
+    return wrap(model.requires_grad_(False))

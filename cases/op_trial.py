@@ -1,0 +1,154 @@
+"""Runs the op cells of one recipe: each op on its weight, against the dequantized weight."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qfsdp_cases import dispatch, models, tensors
+from qfsdp_cases.data import derive_seed
+from qfsdp_cases.ops import DISPATCH, OPS, Op
+from qfsdp_cases.trial import Stages, quantized_by
+from qfsdp_cases.verdict import Verdict, distance, tolerance
+from qfsdp_matrix import Adapter
+from qfsdp_matrix.results import Outcome
+from qfsdp_matrix.suite import Announce, Job
+
+MATRIX = (models.HIDDEN, models.WIDTH)
+EXPERTS = (4, 64, models.WIDTH)
+
+
+class Attempt(NamedTuple):
+    text: str
+    call: Any
+    weights: tuple[Tensor, Tensor]
+    values: tuple[Tensor | None, Tensor | None]
+
+
+def _metadata(weight: Tensor) -> set[str]:
+    """The public attributes that are set. A back-reference to the layer is no metadata."""
+    return {
+        name
+        for name, value in vars(weight).items()
+        if not (name.startswith("_") or value is None or isinstance(value, nn.Module))
+    }
+
+
+def _kind(tensor: Tensor) -> type:
+    return Tensor if type(tensor) is nn.Parameter else type(tensor)
+
+
+class OpTrial:
+    def __init__(
+        self, job: Job, rank: int, adapter: Adapter, device: torch.device, announce: Announce
+    ) -> None:
+        self._job, self._adapter, self._device = job, adapter, device
+        self._recipe = next(r for r in adapter.recipes if r.name == job.case.recipe)
+        self._stages = Stages(announce)
+        self._attempts: dict[str, list[Attempt]] = {}
+
+    def prepare(self, check: str) -> None:
+        self._stages.enter("reference")
+        calls: dict[str, Any] = {check: None} if check == DISPATCH else OPS[check].calls
+        attempts = self._attempts[check] = []
+        for shape in (MATRIX, EXPERTS) if self._recipe.experts else (MATRIX,):
+            for text, call in calls.items():
+                with self._stages.under_test("reference", shared=True):
+                    w, v = self._weight(shape, 0), self._weight(shape, 1)
+                    values = self._values(w), self._values(v)
+                attempts.append(Attempt(f"{text} on a {len(shape)}-D weight", call, (w, v), values))
+
+    def run(self, check: str) -> Outcome:
+        self._stages.enter(check)
+        attempts = self._attempts.pop(check)
+        if check == DISPATCH:
+            return dispatch.try_fsdp2_ops(lambda shape: self._weight(shape, 0), self._device)
+        verdict = Verdict()
+        for attempt in attempts:
+            self._verify(OPS[check], attempt, verdict)
+        return verdict.outcome()
+
+    def _weight(self, shape: tuple[int, ...], index: int) -> Tensor:
+        torch.manual_seed(derive_seed(self._job.seed, index))
+        dtype = getattr(torch, self._recipe.dtype)
+        layer = models.linear(shape[-1], torch.Size(shape[:-1]).numel(), bias=False)
+        layer.weight = nn.Parameter(layer.weight.detach().view(shape), self._recipe.trainable)
+
+        def calibrate(model: nn.Module) -> None:
+            if len(shape) == 2:  # a Linear cannot run a stack of experts
+                with torch.no_grad():
+                    model(torch.randn(models.TOKENS, shape[-1]).to(self._device, dtype))
+
+        model = nn.Sequential(layer).to(self._device, dtype)
+        quantized = quantized_by(self._adapter.quantize_before_shard, model, self._recipe, calibrate)
+        # The parameter itself: some layers compute `.weight` when it is read.
+        parameters = dict(quantized.named_parameters()) | dict(quantized.named_buffers())
+        if "0.weight" in parameters:
+            return parameters["0.weight"]
+        return max(parameters.values(), key=lambda tensor: tensor.numel())
+
+    def _values(self, weight: Tensor) -> Tensor | None:
+        """What the weight stands for or, if it is opaque, its bytes."""
+        values = tensors.master(weight)
+        if values is None or not (tensors.is_wrapper(weight) or self._recipe.weight == "packed"):
+            values = tensors.values(weight, self._adapter)
+        return None if values is None else values.clone()
+
+    def _verify(self, op: Op, attempt: Attempt, verdict: Verdict) -> None:
+        weight, text = attempt.weights[0], attempt.text
+        kind, metadata = _kind(weight), _metadata(weight)
+        with self._stages.under_test(), torch.no_grad():
+            try:
+                result = attempt.call(*attempt.weights)
+            except Exception as error:
+                error.add_note(f"in {text}")
+                raise
+        if any(values is None for values in attempt.values):
+            verdict.untested("the adapter has no `dequantize` for this weight to compare with")
+            return
+        wanted = attempt.call(*attempt.values)
+        if isinstance(wanted, bool):
+            if result != wanted:
+                verdict.wrong("an op gives another answer", f"{text} is {result}, not {wanted}")
+            return
+        pieces, targets = ([r] if isinstance(r, Tensor) else list(r) for r in (result, wanted))
+        if len(pieces) != len(targets):
+            detail = f"{text} gives {len(pieces)} pieces, not {len(targets)}"
+            verdict.wrong("an op gives another shape", detail)
+        for piece, target in zip(pieces, targets, strict=False):
+            piece = piece.wait() if hasattr(piece, "trigger_wait") else piece
+            if _kind(piece) is not kind:
+                detail = f"{text} gives a {_kind(piece).__name__}, not a {kind.__name__}"
+                verdict.wrong("an op drops the quantized type", detail)
+            elif lost := sorted(metadata - _metadata(piece)):
+                verdict.wrong("an op drops the metadata", f"{text} loses {', '.join(lost)}")
+            elif piece.shape != target.shape:
+                detail = f"{text} has shape {list(piece.shape)}, not {list(target.shape)}"
+                verdict.wrong("an op gives another shape", detail)
+            elif piece.device != target.device:
+                verdict.wrong("an op gives another device", f"{text} is on {piece.device.type}")
+            elif op.keeps != "shape":
+                self._compare(op, attempt, piece, target, verdict)
+
+    def _compare(
+        self, op: Op, attempt: Attempt, piece: Tensor, target: Tensor, verdict: Verdict
+    ) -> None:
+        cause, text, source = "an op changes the values", attempt.text, attempt.values[0]
+        with self._stages.under_test():
+            values = self._values(piece)
+        assert values is not None and source is not None
+        cast = op.keeps == "rounded" and target.dtype != source.dtype
+        if cast and self._recipe.weight == "packed":
+            if not tensors.same_bits(values, source):
+                verdict.wrong("an op casts packed bytes", f"{text} turns them into {values.dtype}")
+        elif cast:
+            if piece.dtype != target.dtype:
+                verdict.wrong("an op ignores the dtype", f"{text} is still {piece.dtype}")
+            allowed = max(tolerance(dtype, reordered=True) for dtype in (target.dtype, source.dtype))
+            verdict.compare(cause, text, values, target, allowed)
+        elif op.keeps == "zeros":
+            if values.shape != target.shape or values.double().ne(0).any():
+                verdict.wrong(cause, f"{text} does not hold zeros")
+        elif not tensors.same_bits(values, target):
+            gap = distance(values, target)
+            verdict.wrong(cause, f"{text} is off by {gap:.2g} (relative L2), and must keep the bits")

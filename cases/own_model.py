@@ -1,0 +1,135 @@
+"""The user's own model: `hf:NAME_OR_DIR` or `FILE.py:FACTORY`."""
+
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qfsdp_cases import models
+from qfsdp_matrix import registry
+from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.suite import ModelSpec
+
+HF = "hf:"
+# Measured on the optimizer check, whose ranks keep the reference's weights for every step.
+_BYTES_PER_PARAMETER = 24
+_BYTES_PER_RANK = 500 * 2**20
+
+
+def blueprint(spec: ModelSpec) -> models.Blueprint:
+    if spec.source.startswith(HF):
+        from qfsdp_cases import hugging_face
+
+        return hugging_face.blueprint(spec.source.removeprefix(HF), spec.layers)
+    factory = registry.load_object(spec.source)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model, example = _unpack(factory())
+    return models.Blueprint(lambda: without_dropout(_unpack(factory())[0]), _like(model, example))
+
+
+def _unpack(made: object) -> tuple[nn.Module, Tensor | None]:
+    match made:
+        case nn.Module():
+            return made, None
+        case (nn.Module() as model, Tensor() as example):
+            return model, example
+    raise UsageError(
+        "the factory must return an nn.Module, or a pair of one and an example input tensor;"
+        f" it returned a {type(made).__name__}"
+    )
+
+
+def _like(model: nn.Module, example: Tensor | None) -> Callable[[torch.Generator, int], Tensor]:
+    """Random batches like the example or, with none, for the model's first layer."""
+    if example is None:
+        first = next((m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)), None)
+        if isinstance(first, nn.Embedding):
+            return models.tokens(first.num_embeddings)
+        return models.features(first.in_features if first else 1)
+    shape = example.shape
+    if example.is_floating_point():
+        return lambda generator, rank: torch.randn(shape, generator=generator) * (1.5 + rank % 3)
+    limit = 2 if example.is_meta else max(int(example.max()) + 1, 2)
+    return lambda generator, rank: torch.randint(limit, shape, generator=generator)
+
+
+def without_dropout(model: nn.Module) -> nn.Module:
+    """In training mode, but with no random masks, which the reference could not repeat."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if name.endswith(("dropout", "dropout_prob", "layerdrop", "jitter_noise")) and (
+                isinstance(value, float)
+            ):
+                setattr(module, name, 0.0)
+    return model.train()
+
+
+@torch.no_grad()
+def disturb(model: nn.Module) -> None:
+    """Give other weights to a model that loads the same ones whatever the seed."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.mul_(torch.rand_like(parameter).mul_(0.5).add_(0.5))
+
+
+def inspect(spec: ModelSpec, ranks: int, free_bytes: int) -> str:
+    """Refuse a model that cannot be tested here. Return the name to publish for it."""
+    hub = spec.source.startswith(HF)
+    if hub and importlib.util.find_spec("transformers") is None:
+        raise UsageError("--model hf: needs transformers: pip install transformers")
+    if not hub and registry.file_of(spec.source) is None:
+        raise UsageError(f"--model takes hf:NAME_OR_DIR or FILE.py:FACTORY, not {spec.source!r}")
+    if spec.layers and not hub:
+        raise UsageError("--layers rebuilds a model from its config, so it needs --model hf:...")
+    try:
+        skeleton = _skeleton(spec)
+        _refuse_unfit(skeleton, ranks, free_bytes)
+        if hub and not spec.layers:
+            from qfsdp_cases import hugging_face
+
+            hugging_face.fetch_weights(spec.source.removeprefix(HF))
+    except UsageError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip()}"
+        raise UsageError(f"cannot load the model {spec.source}: {reason}") from None
+    name = registry.public_name(spec.source)
+    if hub and (folder := Path(spec.source.removeprefix(HF))).is_dir():
+        name = HF + folder.resolve().name
+    return f"{name} --layers {spec.layers}" if spec.layers else name
+
+
+def _skeleton(spec: ModelSpec) -> nn.Module:
+    """The model on the meta device, so that even a huge one is measured at once."""
+    if spec.source.startswith(HF):
+        from qfsdp_cases import hugging_face
+
+        with torch.device("meta"):
+            return hugging_face.from_config(spec.source.removeprefix(HF), spec.layers)
+    factory = registry.load_object(spec.source)
+    try:
+        with torch.device("meta"):
+            return _unpack(factory())[0]
+    except (RuntimeError, NotImplementedError):  # it reads a tensor's values as it builds
+        return _unpack(factory())[0]
+
+
+def _refuse_unfit(model: nn.Module, ranks: int, free_bytes: int) -> None:
+    if not any(isinstance(module, nn.Linear) for module in model.modules()):
+        raise UsageError(
+            "the model has nothing to quantize: the recipes act on nn.Linear layers, and it has none"
+        )
+    count = sum(parameter.numel() for parameter in model.parameters())
+    needed = ranks * (count * _BYTES_PER_PARAMETER + _BYTES_PER_RANK)
+    if needed > free_bytes:
+        raise UsageError(
+            f"the model is too large for this machine: {count / 1e6:,.0f}M parameters on {ranks}"
+            f" ranks need about {needed / 2**30:,.1f} GiB, and {free_bytes / 2**30:.1f} GiB are free."
+            " Try --layers 1, a smaller --world-size, or checks other than reshard, which doubles"
+            " the ranks"
+        )

@@ -1,0 +1,151 @@
+"""A model under observation. The checks drive the reference and the sharded model alike."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from qfsdp_cases import tensors
+from qfsdp_cases.data import Data
+from qfsdp_matrix import Adapter
+from qfsdp_matrix.torch_private import clean_name, tree_leaves
+
+CALIBRATION_BATCHES = 2
+
+
+def ties(parameters: Mapping[str, Tensor]) -> list[list[str]]:
+    """The groups of names that share one parameter."""
+    groups = defaultdict(list)
+    for name, parameter in parameters.items():
+        groups[id(parameter)].append(name)
+    return [names for names in groups.values() if len(names) > 1]
+
+
+@dataclass
+class Subject:
+    model: nn.Module
+    adapter: Adapter
+    data: Data
+    sources: Sequence[int]
+    """The ranks whose batches this model runs: one when sharded, and all for the reference."""
+    dtype: torch.dtype
+    """Of its inputs."""
+    cast: Sequence[str] = field(default_factory=list)
+    """Parameters to cast to `dtype` in each forward: mixed precision without FSDP."""
+
+    def input(self, source: int, index: object) -> Tensor:
+        batch = self.data.batch(source, index)
+        return batch.to(self.dtype) if batch.is_floating_point() else batch
+
+    def call(self, batch: Tensor) -> Tensor:
+        if self.cast:
+            low = {name: self.model.get_parameter(name).to(self.dtype) for name in self.cast}
+            output = torch.func.functional_call(self.model, low, (batch,))
+        else:
+            output = self.model(batch)
+        for leaf in tree_leaves(output):
+            if isinstance(leaf, Tensor) and leaf.is_floating_point():
+                return leaf
+        raise TypeError(f"the model returned a {type(output).__name__} with no float tensor")
+
+    def output(self, source: int, index: object) -> Tensor:
+        return self.call(self.input(source, index)).detach().to("cpu", copy=True)
+
+    def calibrate(self, model: nn.Module) -> None:
+        with torch.no_grad():
+            for source in self.sources:
+                for index in range(CALIBRATION_BATCHES):
+                    model(self.input(source, ("calibration", index)))
+
+    def backward(self, index: object) -> dict[int, Tensor | None]:
+        """Leave the sources' mean gradient on the parameters, and return each input's."""
+        self.model.zero_grad()
+        inputs = {}
+        for source in self.sources:
+            batch = self.input(source, index)
+            output = self.call(batch.requires_grad_(batch.is_floating_point()))
+            output.backward(self.data.output_gradient(source, index, output))
+            inputs[source] = None if batch.grad is None else batch.grad.cpu()
+        if len(self.sources) > 1:
+            for parameter in self.model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.div_(len(self.sources))
+        return inputs
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """By their names in the float model, with each name of a tied one."""
+        named = self.model.named_parameters(remove_duplicate=False)
+        return {clean_name(name): parameter for name, parameter in named}
+
+    def structure(self) -> tuple[list[str], list[list[str]]]:
+        """The trainable parameters' names, and the ties."""
+        with self._summoned():
+            parameters = self.parameters()
+            return sorted(n for n, p in parameters.items() if p.requires_grad), ties(parameters)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The whole values of the trainable parameters."""
+        with self._summoned():
+            return {n: self._whole(p) for n, p in self.parameters().items() if p.requires_grad}
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The whole gradients."""
+        if isinstance(self.model, FSDP1) and any("_flat_param" in n for n in self.parameters()):
+            with self._gradients_as_weights():
+                return self.weights()
+        with self._summoned(with_grads=True):
+            parameters = self.parameters().items()
+            return {n: self._whole(p.grad) for n, p in parameters if p.grad is not None}
+
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        with self._summoned(writeback=True), torch.no_grad():
+            for name, parameter in self.parameters().items():
+                if not parameter.requires_grad or name not in weights:
+                    continue
+                value = weights[name].to(self.data.device)
+                if value.shape != parameter.shape:
+                    continue  # the comparison of the update reports it
+                if isinstance(parameter, DTensor):
+                    mesh, placements = parameter.device_mesh, parameter.placements
+                    value = distribute_tensor(value, mesh, placements, src_data_rank=None).to_local()
+                target = tensors.master(parameter)
+                (tensors.local(parameter) if target is None else target).copy_(value)
+
+    def _summoned(self, **options: Any) -> AbstractContextManager[Any]:
+        if isinstance(self.model, FSDP1):
+            return FSDP1.summon_full_params(self.model, **{"writeback": False} | options)
+        return nullcontext()
+
+    @contextmanager
+    def _gradients_as_weights(self) -> Iterator[None]:
+        """FSDP1 will unflatten a flat parameter but not its gradient, so swap the two."""
+        flats = [p for p in self.model.parameters() if p.requires_grad]
+        saved = [flat.detach().clone() for flat in flats]
+        for flat in flats:
+            flat.detach().copy_(torch.zeros_like(flat) if flat.grad is None else flat.grad)
+        yield
+        for flat, value in zip(flats, saved, strict=True):
+            flat.detach().copy_(value)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        """Gathers plain values, so that reading a weight needs no collective of its class."""
+        part = tensors.master(tensor)
+        if part is None:
+            part = tensors.values(tensors.local(tensor), self.adapter)
+        if part is None:
+            part = torch.empty(tensors.local(tensor).shape).copy_(tensors.local(tensor).detach())
+        if isinstance(tensor, DTensor):
+            part = DTensor.from_local(
+                part.to(self.data.device).contiguous(),
+                tensor.device_mesh,
+                tensor.placements,
+                shape=tensor.shape,
+                stride=tensor.stride(),
+            ).full_tensor()
+        return part.to("cpu", copy=True)

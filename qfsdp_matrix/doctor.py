@@ -1,0 +1,45 @@
+"""The `doctor` command: what is installed, and what can run here."""
+
+import multiprocessing
+import tempfile
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+
+from qfsdp_matrix import terminal
+from qfsdp_matrix.environment import obstacle
+from qfsdp_matrix.ids import CONTROL, Case
+from qfsdp_matrix.runner.worker import Worker
+from qfsdp_matrix.session import Matrix, Session
+from qfsdp_matrix.settings import Execution, Selection
+
+
+def doctor() -> int:
+    """Each backend is really imported, in a process of its own, and the control really runs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        session = Session(Matrix(Selection()), Execution(), Path(scratch))
+        env, site = session.environment, session.site
+        terminal.note(f"python {env.python}, torch {env.packages['torch']}")
+        terminal.note(f"device: {env.device} ({env.gpu or env.cpu}), over {env.collectives}")
+        terminal.note(f"processor features: {' '.join(env.cpu_features) or 'none of note'}")
+        terminal.note(f"launcher: {site.launcher}, with up to {site.max_ranks} ranks for a case")
+        stop, stopper = multiprocessing.Pipe(duplex=False)
+        worker = Worker(site, session.matrix.suite, session.gpu_sets[0], stop)
+        with stop, stopper, closing(worker):
+            for backend in session.matrix.backends.values():
+                versions = [env.packages[p] for p in backend.packages if p in env.packages]
+                terminal.note(f"\n{' '.join([backend.name, *versions])}")
+                groups = defaultdict(list)
+                for recipe in backend.recipes.values():
+                    groups[obstacle(backend, recipe, env)].append(recipe.name)
+                if None in groups and (failure := worker.import_failure(backend)):
+                    groups[f"it fails to import: {failure.message}"] = groups.pop(None)
+                for reason, recipes in groups.items():
+                    names = " ".join(recipes)
+                    terminal.note(f"  cannot run {names}: {reason}" if reason else f"  can run {names}")
+                if backend.name == CONTROL and None in groups:
+                    ranks = min(2, site.max_ranks)
+                    case = Case(CONTROL, groups[None][0], "fsdp2", "before", "base", ranks)
+                    outcome = dict(worker.run(backend, case, ["backward"]))["backward"]
+                    terminal.note(f"  a step on {ranks} ranks: {outcome.status} {outcome.message}")
+    return 0

@@ -1,0 +1,1 @@
+"""Renders results. Nothing here reads anything else, or imports torch."""

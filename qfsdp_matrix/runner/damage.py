@@ -1,0 +1,79 @@
+"""Notices when a case has changed a long-lived rank, so that the pool replaces it."""
+
+import os
+import sys
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+
+from qfsdp_matrix import torch_private
+from qfsdp_matrix.adapter import Adapter
+
+_PATCHABLE = (
+    torch,
+    torch.Tensor,
+    nn.functional,
+    nn.Module,
+    nn.Linear,
+    dist,
+    fsdp,
+    fsdp.FSDPModule,
+    fsdp.FullyShardedDataParallel,
+    *torch_private.FSDP_CLASSES,
+)
+
+
+class Snapshot:
+    """The process-wide state that could reach from one case into the next."""
+
+    def __init__(self, adapter: type[Adapter]) -> None:
+        self._adapter = adapter
+        self._state = self._read()
+        self._functions = [
+            (vars(owner), name, value)
+            for owner in _PATCHABLE
+            for name, value in list(vars(owner).items())
+            if callable(value)
+        ]
+
+    def changed(self) -> bool:
+        if torch.cuda.is_initialized():
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError:  # a failed kernel poisons the context for good
+                return True
+        patched = any(names.get(name) is not value for names, name, value in self._functions)
+        return patched or self._read() != self._state
+
+    def _read(self) -> tuple[Any, ...]:
+        owners = [*self._adapter.__mro__[:-2], sys.modules[self._adapter.__module__]]
+        return (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.is_autocast_enabled("cpu"),
+            torch.is_autocast_enabled("cuda"),
+            torch.are_deterministic_algorithms_enabled(),
+            torch.get_default_dtype(),
+            torch.get_default_device(),
+            torch.get_float32_matmul_precision(),
+            torch.get_num_threads(),
+            torch_private.active_modes(),
+            [
+                len(hooks)
+                for name, hooks in vars(nn.modules.module).items()
+                if name.endswith("_hooks")
+            ],
+            sum(not thread.daemon for thread in threading.enumerate()),
+            os.getcwd(),
+            dict(os.environ),
+            [
+                (name, len(value) if isinstance(value, list | dict | set) else id(value))
+                for owner in owners
+                for name, value in vars(owner).items()
+                if not name.startswith("__")
+            ],
+        )

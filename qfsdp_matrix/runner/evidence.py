@@ -1,0 +1,112 @@
+"""Turns an exception, a death or a stack dump into an outcome."""
+
+import re
+import signal
+import traceback
+from pathlib import Path
+
+from qfsdp_matrix.adapter import Unsupported
+from qfsdp_matrix.privacy import scrub, short_path
+from qfsdp_matrix.results import Outcome, Status
+
+_TRANSPORT = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|Timed out waiting|Broken pipe"
+    r"|ncclRemoteError|remote process exited|Watchdog caught"
+)
+_OUT_OF_MEMORY = re.compile(
+    r"^(\w+\.)*(OutOf)?MemoryError|CUDA.*out of memory|DefaultCPUAllocator: (can't|not enough)"
+    r"|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure.*out of memory",
+    re.MULTILINE,
+)
+_REFUSAL = re.compile(r"not (yet |currently )?support|unsupported", re.IGNORECASE)
+_SHARDING = re.compile(r"FSDP|DTensor|shard", re.IGNORECASE)
+_DISPATCH_GAP = re.compile(r"aten\.|c10d")
+_DUMPED_FRAME = re.compile(r'File "(.+)", line \d+ in (\S+)')
+# Frames that only pass a call on: the harness's, and torch's generic wrappers.
+_CONDUITS = (
+    "cases/",
+    "qfsdp_cases/",
+    "qfsdp_matrix/runner/",
+    "contextlib.py",
+    "torch/utils/_contextlib.py",
+    "torch/_ops.py",
+)
+_MESSAGE_LIMIT = 1500
+
+
+def is_transport(outcome: Outcome) -> bool:
+    return bool(_TRANSPORT.search(outcome.message))
+
+
+def from_exception(error: BaseException, ours: bool = False) -> Outcome:
+    # torch.distributed.checkpoint wraps each rank's exception, with its stack, in one of its own.
+    frames = traceback.extract_tb(error.__traceback__)
+    stack = "".join(traceback.format_exception(error))
+    if type(error).__name__ == "CheckpointException":
+        error, frames = next(iter(error.failures.values()))  # type: ignore[attr-defined]
+    message = f"{type(error).__name__}: {error}".strip().removesuffix(":")
+    if not str(error) and frames:
+        message += f": {frames[-1].line}"
+    frame = _innermost([(entry.filename, entry.name) for entry in reversed(frames)])
+    status: Status = "harness_error" if ours else "error"
+    if _OUT_OF_MEMORY.search(message):
+        status, message = "untested", f"this machine ran out of memory\n{message}"
+    elif not ours and (isinstance(error, Unsupported) or _is_refusal(message, frame)):
+        status = "unsupported"
+    return _outcome(status, message, frame, stack)
+
+
+def _is_refusal(message: str, frame: str) -> bool:
+    """The library, not torch, says that it does not support sharding. A missing op is no refusal."""
+    return bool(
+        frame
+        and not frame.startswith("torch/")
+        and _REFUSAL.search(message)
+        and _SHARDING.search(message)
+        and not _DISPATCH_GAP.search(message)
+    )
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory since it started."""
+    counters = Path("/proc/vmstat")
+    found = re.search(r"oom_kill (\d+)", counters.read_text()) if counters.exists() else None
+    return int(found[1]) if found else 0
+
+
+def from_death(exit_code: int, log: str, out_of_memory: bool = False) -> Outcome:
+    if exit_code == -signal.SIGKILL and out_of_memory:
+        return Outcome(status="untested", message="this machine ran out of memory")
+    names = {-number: number.name for number in signal.Signals}
+    how = f"was killed by {names[exit_code]}" if exit_code in names else f"exited with {exit_code}"
+    # When gloo aborts, the reason is only in the log.
+    reasons = re.findall(r"what\(\):\s*(.*)", log)
+    message = f"the process {how}" + (f": {reasons[-1]}" if reasons else "")
+    dump = log[max(log.rfind("Fatal Python error"), 0) :].partition("\nExtension modules")[0]
+    return _outcome("crash", message, _innermost(_DUMPED_FRAME.findall(dump)), dump)
+
+
+def from_hang(dump: str, seconds: float) -> Outcome:
+    # The main thread is dumped last.
+    main = dump[max(dump.rfind("hread 0x"), 0) :]
+    frame = _innermost(_DUMPED_FRAME.findall(main))
+    return _outcome("hang", f"no progress for {seconds:g} s", frame, dump)
+
+
+def _innermost(frames: list[tuple[str, str]]) -> str:
+    for file, function in frames:
+        if not (path := short_path(file)).startswith(_CONDUITS):
+            return f"{path}:{function}"
+    return ""
+
+
+def _outcome(status: Status, message: str, frame: str, stack: str) -> Outcome:
+    lines = [line[:400] for line in stack.splitlines() if line.strip(" ^~")]
+    if len(lines) > 80:
+        lines = [*lines[:20], "  ...", *lines[-60:]]
+    return Outcome(
+        status=status,
+        message=scrub(message[:_MESSAGE_LIMIT]),
+        frame=frame,
+        traceback=scrub("\n".join(lines)),
+    )

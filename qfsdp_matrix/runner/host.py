@@ -1,0 +1,168 @@
+"""A host: the parent of one backend's ranks on one machine.
+
+Under `fork` it imports the backend once and forks each rank. Under `spawn` and `pool` its ranks
+are new interpreters. It judges nothing: it relays messages, and reports deaths and stacks.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from qfsdp_matrix.adapter import Adapter
+from qfsdp_matrix.runner import evidence, lifetime
+from qfsdp_matrix.runner.messages import Begin, Done, HostSpec, Order, Reply
+
+# torchrun's variables describe the agents' job, not a case's group.
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC")
+
+
+def main(link: Connection, spec: HostSpec, log: Path) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    lifetime.detach(log, signal.SIGTERM)
+    for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
+        del os.environ[name]
+    os.environ.update(spec.variables)
+    host = Host(link, spec, log)
+    try:
+        host.serve()
+    except (EOFError, ConnectionError, SystemExit):
+        pass
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        host.kill(list(host.seats))
+    os._exit(0)  # tearing torch down takes longer than a case
+
+
+def _rank_main(
+    link: Connection,
+    spec: HostSpec,
+    seat: int,
+    log: Path,
+    adapter: type[Adapter] | None,
+    inherited: list[Connection],
+) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    lifetime.detach(log, signal.SIGKILL)
+    for connection in inherited:
+        connection.close()
+    if spec.share_gpu:
+        # NCCL refuses two ranks on one GPU unless it takes them for two machines.
+        os.environ["NCCL_HOSTID"] = f"qfsdp-seat-{seat}"
+    from qfsdp_matrix.runner.rank import Rank
+
+    Rank(link, spec, seat, adapter).serve()
+
+
+@dataclass
+class Seat:
+    process: BaseProcess
+    link: Connection
+    log: Path
+
+
+class Host:
+    def __init__(self, link: Connection, spec: HostSpec, log: Path) -> None:
+        self._link, self._spec, self._log = link, spec, log
+        self._adapter: type[Adapter] | None = None
+        self.seats: dict[int, Seat] = {}
+        self._ranks: dict[int, int] = {}
+        """The rank of each seat that is in the current job."""
+        self._oom_kills = 0
+
+    def serve(self) -> None:
+        self._link.send(self._preload())
+        while True:
+            watched: dict[Any, int] = {}
+            for seat in self._ranks:
+                watched[self.seats[seat].link] = watched[self.seats[seat].process.sentinel] = seat
+            ready = wait([self._link, *watched])
+            for seat in {watched[source] for source in ready if source in watched}:
+                self._relay(seat)
+            if self._link in ready:
+                self._obey(self._link.recv())
+
+    def _preload(self) -> Reply:
+        if self._spec.launcher == "fork":
+            from qfsdp_matrix.runner import rank
+
+            try:
+                self._adapter = rank.preload(self._spec, rehearse=True)
+            except Exception as error:
+                return Reply(0, rank.failure(error), raised=True)
+        return Reply(0)
+
+    def _obey(self, message: object) -> None:
+        if isinstance(message, Order):
+            stacks = self._stacks() if message.action == "stacks" else {}
+            if message.action == "kill":
+                self.kill(list(self._ranks))
+            elif message.action == "keep":
+                self._ranks = {}
+            self._link.send(Done(stacks))
+            return
+        if isinstance(message, Begin):
+            self._begin(message)
+        for seat in self._ranks:
+            with suppress(ConnectionError):  # its death is reported on the next turn
+                self.seats[seat].link.send(message)
+
+    def _begin(self, begin: Begin) -> None:
+        self.kill([number for number, seat in self.seats.items() if not seat.process.is_alive()])
+        self._ranks = dict(enumerate(begin.ranks))
+        self._oom_kills = evidence.oom_kills()
+        forking = self._spec.launcher == "fork"
+        context: Any = multiprocessing.get_context("fork" if forking else "spawn")
+        for number in self._ranks.keys() - self.seats.keys():
+            ours, theirs = context.Pipe()
+            log = self._log.with_suffix(f".{number}.log")
+            inherited = [self._link, ours, *(s.link for s in self.seats.values())] if forking else []
+            process = context.Process(
+                target=_rank_main, args=(theirs, self._spec, number, log, self._adapter, inherited)
+            )
+            process.start()
+            theirs.close()
+            self.seats[number] = Seat(process, ours, log)
+
+    def _relay(self, number: int) -> None:
+        seat = self.seats[number]
+        with suppress(EOFError, ConnectionError):
+            if seat.link.poll():
+                self._link.send(seat.link.recv())
+                return
+        seat.process.join(5)
+        starved = evidence.oom_kills() > self._oom_kills
+        outcome = evidence.from_death(seat.process.exitcode or 0, lifetime.tail(seat.log), starved)
+        self._link.send(Reply(self._ranks[number], outcome, raised=True, damaged=True))
+        self.kill([number])
+
+    def _stacks(self) -> dict[int, str]:
+        starts = {}
+        for number in self._ranks:
+            seat = self.seats[number]
+            starts[number] = seat.log.stat().st_size if seat.log.exists() else 0
+            assert seat.process.pid
+            os.kill(seat.process.pid, lifetime.STACK_SIGNAL)
+        time.sleep(0.5)  # faulthandler gives no sign that it has finished
+        return {self._ranks[n]: lifetime.tail(self.seats[n].log, at) for n, at in starts.items()}
+
+    def kill(self, numbers: list[int]) -> None:
+        seats = [self.seats.pop(number) for number in numbers]
+        for seat in seats:
+            assert seat.process.pid
+            seat.process.kill()
+            with suppress(ProcessLookupError):  # the group holds whatever the rank started
+                os.killpg(seat.process.pid, signal.SIGKILL)
+        for number, seat in zip(numbers, seats, strict=True):
+            seat.process.join()
+            seat.process.close()
+            seat.link.close()
+            seat.log.unlink(missing_ok=True)
+            self._ranks.pop(number, None)

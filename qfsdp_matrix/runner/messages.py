@@ -1,0 +1,82 @@
+"""What workers, hosts and ranks send each other.
+
+The ranks move in lockstep: every command gets one `Reply` from each, and the next command waits
+for them all. So no rank can pair one check's collective with another's.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from qfsdp_matrix.results import Outcome
+from qfsdp_matrix.suite import Job, ModelSpec
+
+
+@dataclass(frozen=True)
+class HostSpec:
+    source: str
+    """The adapter, as `registry.load_object` takes it."""
+    device: str
+    launcher: str
+    model: ModelSpec | None
+    scratch: Path
+    variables: dict[str, str] = field(default_factory=dict)
+    """Environment variables, set before torch is imported."""
+    share_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Begin:
+    """To a host: have these ranks take up the job."""
+
+    job: Job
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Join:
+    """To ranks: form a process group through this store."""
+
+    address: tuple[str, int]
+    prefix: str
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Do:
+    """To ranks: `prepare` or `run` a check, or `leave` the job."""
+
+    action: Literal["prepare", "run", "leave"]
+    check: str = ""
+
+
+@dataclass(frozen=True)
+class Order:
+    """To a host: fetch the ranks' `stacks`, `kill` the ranks, or `keep` them for the next job."""
+
+    action: Literal["stacks", "kill", "keep"]
+
+
+@dataclass(frozen=True)
+class Stage:
+    rank: int
+    name: str
+    shared: bool
+
+
+@dataclass(frozen=True)
+class Reply:
+    rank: int
+    outcome: Outcome | None = None
+    raised: bool = False
+    transport: bool = False
+    """The error says only that a peer went away or did not answer."""
+    damaged: bool = False
+    """The process must not be used again."""
+
+
+@dataclass(frozen=True)
+class Done:
+    """From a host: the order is carried out."""
+
+    stacks: dict[int, str] = field(default_factory=dict)

@@ -1,0 +1,199 @@
+"""Runs cases across a torchrun job.
+
+Each of torchrun's processes is an agent that outlives the cases. It starts hosts on rank 0's
+request and relays their messages, so a case that crashes costs only its own ranks.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import Client, Connection, Listener, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from qfsdp_matrix import environment
+from qfsdp_matrix.errors import RunStopped, UsageError
+from qfsdp_matrix.results import Environment, Outcome
+from qfsdp_matrix.runner.links import Link, LocalLink
+from qfsdp_matrix.runner.messages import HostSpec
+
+if TYPE_CHECKING:
+    from qfsdp_matrix.session import Matrix
+
+_PATIENCE = 300.0
+
+
+@dataclass(frozen=True)
+class TorchrunJob:
+    rank: int
+    size: int
+    local_rank: int
+    node: int
+
+    def store(self) -> Any:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=_PATIENCE)))
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return dist.PrefixStore(f"qfsdp-matrix/{attempt}", store)
+
+    def localize(self, spec: HostSpec) -> HostSpec:
+        """The spec with this agent's own GPU."""
+        if spec.device != "cuda":
+            return spec
+        from qfsdp_matrix.runner.site import visible_gpus
+
+        gpu = visible_gpus()[self.local_rank]
+        return replace(spec, variables=spec.variables | {"CUDA_VISIBLE_DEVICES": gpu})
+
+
+def torchrun_job() -> TorchrunJob | None:
+    if not dist.is_torchelastic_launched() or os.environ["WORLD_SIZE"] == "1":
+        return None
+    return TorchrunJob(*(int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK")))
+
+
+def stack(matrix: Matrix, device: str) -> Environment:
+    """All that must be the same on every node."""
+    described = environment.describe(environment.choose_device(device), matrix.backends.values())
+    facts = {"cpu": None, "selection": matrix.digest, "files": json.dumps(matrix.file_digests())}
+    if described.device == "cuda":
+        from qfsdp_matrix.runner.site import visible_gpus
+
+        if int(os.environ["LOCAL_WORLD_SIZE"]) > len(visible_gpus()):
+            raise UsageError("--nproc-per-node is more than this node's GPUs")
+        facts["cpu_features"] = []  # type: ignore[assignment]
+    return Environment.model_validate(described.model_dump() | facts)
+
+
+class RemoteLink:
+    """A host on another agent."""
+
+    def __init__(self, connection: Connection, rank: int) -> None:
+        self.connection, self._rank = connection, rank
+
+    def post_mortem(self) -> Outcome:
+        raise RunStopped(f"the job's rank {self._rank} was lost, with its node or its host")
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+class Cluster:
+    """Rank 0's view of the job."""
+
+    def __init__(self, job: TorchrunJob) -> None:
+        self._job, self.size, self.nodes = job, job.size, 1
+        self._store = job.store()
+        self._agents: dict[int, Connection] = {}
+        # The address from which this node reaches the job's master is one that the others reach.
+        with socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+            self.address: str = route.getsockname()[0]
+
+    def gather(self, ours: Environment, scratch: Path) -> None:
+        """Meet every agent, and refuse the job if they differ."""
+        key = secrets.token_bytes(32)
+        with Listener((self.address, 0), backlog=self.size, authkey=key) as listener:
+            invitation = {"address": listener.address, "key": key.hex(), "scratch": str(scratch)}
+            self._store.set("invitation", json.dumps(invitation))
+            # Unlike accept(), this wait has a deadline.
+            try:
+                self._store.wait([f"arrived/{rank}" for rank in range(1, self.size)])
+            except dist.DistStoreError:
+                raise UsageError(f"some nodes did not start within {_PATIENCE:g} s") from None
+            problems = []
+            for _ in range(1, self.size):
+                agent = listener.accept()
+                job, theirs, sees_scratch = agent.recv()
+                self._agents[job.rank] = agent
+                self.nodes = max(self.nodes, job.node + 1)
+                if changes := ours.differences(theirs):
+                    problems.append(f"rank {job.rank} has another stack ({'; '.join(changes)})")
+                if not sees_scratch:
+                    problems.append(f"rank {job.rank} cannot see --out, which holds the checkpoints")
+        if problems:
+            refusal = UsageError("the nodes differ: " + "; ".join(sorted(problems)))
+            self._tell(refusal)
+            raise refusal
+
+    def connect(self, spec: HostSpec) -> Sequence[Link]:
+        links: list[Link] = []
+        for rank, agent in sorted(self._agents.items()):
+            key = secrets.token_bytes(32)
+            try:
+                agent.send((spec, key))
+                if not agent.poll(_PATIENCE):
+                    raise EOFError
+                links.append(RemoteLink(Client(agent.recv(), authkey=key), rank))
+            except (EOFError, OSError):
+                raise RunStopped(f"the job's rank {rank} was lost") from None
+        return [LocalLink(self._job.localize(spec)), *links]
+
+    def close(self) -> None:
+        self._tell(None)
+        for agent in self._agents.values():
+            agent.close()
+
+    def _tell(self, message: object) -> None:
+        for agent in self._agents.values():
+            with suppress(OSError):
+                agent.send(message)
+
+
+def serve(job: TorchrunJob, ours: Environment) -> int:
+    """An agent's whole life. It returns the exit code."""
+    store = job.store()
+    try:
+        invitation = json.loads(store.get("invitation"))
+    except dist.DistError:
+        raise UsageError("rank 0 did not start the run; see its output") from None
+    store.set(f"arrived/{job.rank}", "")
+    address = tuple(invitation["address"])
+    leader = Client(address, authkey=bytes.fromhex(invitation["key"]))
+    leader.send((job, ours, Path(invitation["scratch"]).is_dir()))
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect(address)
+        here = route.getsockname()[0]
+    hosts: dict[Connection, LocalLink] = {}
+    try:
+        while True:
+            ready = wait([leader, *hosts, *(host.connection for host in hosts.values())])
+            for remote, host in list(hosts.items()):
+                if not _relay(ready, remote, host.connection):
+                    remote.close()
+                    hosts.pop(remote).close()
+            if leader in ready:
+                request = leader.recv()
+                if isinstance(request, UsageError):
+                    raise request
+                if request is None:
+                    return 0
+                spec, key = request
+                with Listener((here, 0), authkey=key) as listener:
+                    leader.send(listener.address)
+                    remote = listener.accept()
+                hosts[remote] = LocalLink(job.localize(spec))
+    except (EOFError, ConnectionError):
+        raise RunStopped("the job's rank 0 was lost") from None
+    finally:
+        for host in hosts.values():
+            host.close()
+
+
+def _relay(ready: list[Any], one: Connection, other: Connection) -> bool:
+    """Pass on what either end has sent. False once an end has closed."""
+    try:
+        for source, target in ((one, other), (other, one)):
+            if source in ready:
+                target.send_bytes(source.recv_bytes())
+    except (EOFError, OSError):
+        return False
+    return True

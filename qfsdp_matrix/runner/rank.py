@@ -1,0 +1,123 @@
+"""A rank: it obeys one command at a time, and stays alive after an exception."""
+
+import gc
+from datetime import timedelta
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+
+from qfsdp_matrix import registry, torch_private
+from qfsdp_matrix.adapter import Adapter
+from qfsdp_matrix.results import Outcome
+from qfsdp_matrix.runner import evidence
+from qfsdp_matrix.runner.damage import Snapshot
+from qfsdp_matrix.runner.messages import Begin, Do, HostSpec, Join, Reply, Stage
+from qfsdp_matrix.runner.transport import uncarried_dtype
+from qfsdp_matrix.suite import SubjectError
+
+
+def preload(spec: HostSpec, rehearse: bool) -> type[Adapter]:
+    """Import the suite and the backend. Only a failure of the latter is the backend's."""
+    # A process that has run an op on several threads deadlocks its forks.
+    torch.set_num_threads(1)
+    try:
+        registry.suite().preload(spec.model, rehearse)
+    except SubjectError as error:
+        raise RuntimeError(f"the rehearsal failed: {error.__cause__}") from error
+    try:
+        adapter: type[Adapter] = registry.load_object(spec.source)
+        adapter().preload(spec.device)
+    except (Exception, SystemExit) as error:
+        raise SubjectError from error
+    gc.freeze()
+    return adapter
+
+
+def failure(error: BaseException) -> Outcome:
+    if not isinstance(error, SubjectError):
+        return evidence.from_exception(error, ours=True)
+    assert error.__cause__
+    outcome = evidence.from_exception(error.__cause__)
+    if dtype := uncarried_dtype(error.__cause__):
+        outcome.status = "untested"
+        outcome.message = f"gloo cannot carry {dtype}, even as a plain tensor\n{outcome.message}"
+    return outcome
+
+
+class Rank:
+    def __init__(
+        self, link: Connection, spec: HostSpec, seat: int, adapter: type[Adapter] | None
+    ) -> None:
+        self._link, self._spec, self._seat, self._adapter = link, spec, seat, adapter
+        self._snapshot: Snapshot | None = None
+        self._stage = ("", False)
+
+    def serve(self) -> None:
+        while True:
+            command = self._link.recv()
+            try:
+                reply = self._obey(command)
+            except BaseException as error:
+                # Leaving now would bury the cause under the peers' transport errors.
+                outcome = failure(error)
+                reply = Reply(self._rank, outcome, True, evidence.is_transport(outcome))
+            self._link.send(reply)
+
+    def _obey(self, command: Begin | Join | Do) -> Reply:
+        if isinstance(command, Begin):
+            self._begin(command)
+        elif isinstance(command, Join):
+            self._join(command)
+        elif command.action == "prepare":
+            self._trial.prepare(command.check)
+        elif command.action == "run":
+            return Reply(self._rank, self._trial.run(command.check))
+        else:
+            return Reply(self._rank, damaged=self._leave())
+        return Reply(self._rank)
+
+    def _begin(self, command: Begin) -> None:
+        self._job, self._rank = command.job, command.ranks[self._seat]
+        self._stage = ("", False)
+        if self._adapter is None:
+            self._announce("import", True)
+            self._adapter = preload(self._spec, rehearse=False)
+        self._device = torch.device("cpu")
+        if self._spec.device == "cuda":
+            self._device = torch.device("cuda", self._seat % torch.cuda.device_count())
+            torch.cuda.set_device(self._device)
+        if self._spec.launcher == "pool" and self._snapshot is None:
+            self._snapshot = Snapshot(self._adapter)
+        self._trial = registry.suite().trial(
+            self._job, self._rank, self._adapter(), self._device, self._announce
+        )
+
+    def _announce(self, stage: str, shared: bool) -> None:
+        if (stage, shared) != self._stage:
+            self._stage = stage, shared
+            self._link.send(Stage(self._rank, stage, shared))
+
+    def _join(self, command: Join) -> None:
+        # The worker's deadline must come first: it can tell which rank is stuck.
+        timeout = timedelta(seconds=command.timeout * 2 + 60)
+        store = dist.TCPStore(*command.address, timeout=timeout, wait_for_workers=False)
+        on_gpu = self._device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.PrefixStore(command.prefix, store),
+            rank=self._rank,
+            world_size=self._job.ranks,
+            timeout=timeout,
+            device_id=self._device if on_gpu else None,
+        )
+
+    def _leave(self) -> bool:
+        """Forget the job, and say whether it damaged this process."""
+        del self._trial
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        torch_private.forget_process_group()
+        gc.collect()
+        gc.freeze()
+        return self._snapshot is None or self._snapshot.changed()

@@ -1,0 +1,78 @@
+"""Where ranks run: the device, the launcher, the rendezvous and the GPUs."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from qfsdp_matrix.runner.links import Link, LocalLink
+from qfsdp_matrix.runner.messages import HostSpec
+from qfsdp_matrix.suite import ModelSpec
+
+LOOPBACK = "127.0.0.1"
+MAX_CPU_RANKS = 64
+
+
+class Rendezvous:
+    """One store for the whole run. Each process group has its own prefix in it."""
+
+    def __init__(self, address: str = LOOPBACK) -> None:
+        # Given no socket, TCPStore would listen on every interface.
+        listener = socket.create_server((address, 0), backlog=1024)
+        self.address: tuple[str, int] = listener.getsockname()
+        self._store = dist.TCPStore(
+            *self.address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+
+def local_links(spec: HostSpec) -> Sequence[Link]:
+    return [LocalLink(spec)]
+
+
+@dataclass(frozen=True)
+class Site:
+    device: str
+    launcher: str
+    timeout: float
+    seed: int
+    model: ModelSpec | None
+    scratch: Path
+    rendezvous: Rendezvous
+    max_ranks: int
+    share_gpu: bool = False
+    connect: Callable[[HostSpec], Sequence[Link]] = local_links
+
+    def host_spec(self, source: str, gpus: Sequence[str]) -> HostSpec:
+        variables = {
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        if self.rendezvous.address[0].startswith("127."):
+            interface = "lo" if sys.platform == "linux" else "lo0"
+            variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+        if self.share_gpu:
+            variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+        return HostSpec(
+            source, self.device, self.launcher, self.model, self.scratch, variables, self.share_gpu
+        )
+
+
+def visible_gpus() -> list[str]:
+    """This process's GPUs, as a child's CUDA_VISIBLE_DEVICES must name them."""
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def deal_gpus(gpus: Sequence[str], jobs: int, launches: Sequence[int]) -> list[list[str]]:
+    """Disjoint sets of GPUs, one for each worker, each enough for any launch that can run."""
+    need = max((ranks for ranks in launches if ranks <= len(gpus)), default=1)
+    workers = max(1, min(jobs, len(gpus) // need))
+    return [list(gpus[i * need : (i + 1) * need]) for i in range(workers)]

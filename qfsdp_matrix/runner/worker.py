@@ -1,0 +1,131 @@
+"""Runs one case at a time, with fresh ranks after any check that may have spoiled them."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from qfsdp_matrix.errors import RunStopped
+from qfsdp_matrix.ids import CONTROL, Case
+from qfsdp_matrix.registry import Backend
+from qfsdp_matrix.results import Outcome
+from qfsdp_matrix.runner.crew import Answer, Crew, HostLost
+from qfsdp_matrix.runner.messages import Do, Join
+from qfsdp_matrix.runner.site import Site
+from qfsdp_matrix.suite import Job, Suite
+
+
+class Worker:
+    def __init__(self, site: Site, suite: Suite, gpus: Sequence[str], stop: Connection) -> None:
+        self._site, self._suite, self._gpus, self._stop = site, suite, gpus, stop
+        self._crews: dict[str, Crew] = {}
+        self._broken: dict[str, Outcome] = {}
+        """Backends that do not import."""
+
+    def run(self, backend: Backend, case: Case, checks: list[str]) -> Iterator[tuple[str, Outcome]]:
+        """Each check's outcome as it is observed. Exhaust it before the next call."""
+        scratch = self._site.scratch / uuid.uuid4().hex
+        pending = dict.fromkeys(checks, 0)  # the launch that each check has reached
+        spent = dict.fromkeys(checks, 0.0)
+        since = time.monotonic()
+        while pending:
+            job, batch = self._next_launch(case, pending, scratch)
+            for check, answer in self._launch(backend, job, batch):
+                assert answer.outcome
+                spent[check] += time.monotonic() - since
+                pending[check] += 1
+                more = pending[check] < len(self._suite.launches(case, check))
+                if not (more and answer.outcome.status == "pass"):
+                    # The others would build the same model, and fail in the same place.
+                    everyone = answer.shared and job.step == 0
+                    for name in [c for c in pending if c == check or (everyone and not pending[c])]:
+                        del pending[name]
+                        seconds = round(spent[name], 3)
+                        yield name, answer.outcome.model_copy(update={"seconds": seconds})
+                since = time.monotonic()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    def import_failure(self, backend: Backend) -> Outcome | None:
+        case = Case(backend.name, next(iter(backend.recipes)))
+        scratch = self._site.scratch
+        if crew := self._begin(backend, Job(case, 1, 0, 0, None, scratch, scratch)):
+            crew.dismiss(keep=False)
+        return self._broken.get(backend.name)
+
+    def close(self) -> None:
+        while self._crews:
+            self._crews.popitem()[1].close()
+
+    def _next_launch(
+        self, case: Case, pending: dict[str, int], scratch: Path
+    ) -> tuple[Job, list[str]]:
+        """The first pending check's launch, and every check that can share it."""
+        shapes = {
+            check: (self._suite.launches(case, check)[step], step)
+            for check, step in pending.items()
+        }
+        ranks, step = min(shapes.values(), key=lambda shape: shape[1])
+        site = self._site
+        job = Job(case, ranks, step, site.seed, site.model, scratch, site.scratch / "references")
+        return job, [check for check, shape in shapes.items() if shape == (ranks, step)]
+
+    def _launch(self, backend: Backend, job: Job, checks: list[str]) -> Iterator[tuple[str, Answer]]:
+        if job.ranks > self._site.max_ranks:
+            unit = "GPUs" if self._site.device == "cuda" else "ranks"
+            reason = f"needs {job.ranks} {unit}, and this run has room for {self._site.max_ranks} ranks"
+            yield from ((c, Answer(Outcome(status="untested", message=reason))) for c in checks)
+            return
+        try:
+            crew = self._begin(backend, job)
+            if crew is None:
+                yield checks[0], Answer(self._broken[backend.name], True, True)
+                return
+            yield from self._direct(crew, job, checks)
+            crew.dismiss(keep=self._site.launcher == "pool")
+        except HostLost as lost:
+            raise RunStopped(f"the ranks' parent was lost: {lost.args[0].message}") from None
+
+    def _direct(self, crew: Crew, job: Job, checks: list[str]) -> Iterator[tuple[str, Answer]]:
+        """Answers for at least one check. It stops where the rest need fresh ranks."""
+        prepared = []
+        for check in checks:
+            answer = crew.ask(Do("prepare", check), "reference")
+            if not answer.raised:
+                prepared.append(check)
+                continue
+            yield check, answer
+            if answer.shared or not crew.intact:
+                return
+        grouped = any(self._suite.check(job.case, check).grouped for check in prepared)
+        if grouped:
+            join = Join(self._site.rendezvous.address, uuid.uuid4().hex, self._site.timeout)
+            if failure := crew.ask(join, "launch").outcome:
+                failure.stage = "launch"
+                if failure.status != "untested":
+                    failure.status = "harness_error"
+                yield from ((check, Answer(failure, True)) for check in prepared)
+                return
+        for check in prepared:
+            answer = crew.ask(Do("run", check), check)
+            yield check, answer
+            if answer.raised and (grouped or answer.shared or not crew.intact):
+                return
+
+    def _begin(self, backend: Backend, job: Job) -> Crew | None:
+        """Ranks that have taken up the job, or None if the backend does not import."""
+        name, failure = backend.name, None
+        if name in self._broken:
+            return None
+        if name not in self._crews:
+            # One backend's parent at a time, and the control's, which any red cell may call on.
+            for other in [other for other in self._crews if CONTROL not in (other, name)]:
+                self._crews.pop(other).close()
+            links = self._site.connect(self._site.host_spec(backend.source, self._gpus))
+            self._crews[name] = Crew(links, self._stop, self._site.timeout)
+            failure = self._crews[name].ready()
+        if failure := failure or self._crews[name].begin(job).outcome:
+            self._broken[name] = failure
+            self._crews.pop(name).close()
+        return self._crews.get(name)
