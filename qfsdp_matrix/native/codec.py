@@ -20,10 +20,14 @@ _SMALLEST_PEAK = 2.0**-100
 _LARGEST_HALF_PEAK = 65280.0
 
 
-def rows_per_block(matrix: Tensor) -> int:
-    """How many rows to widen at a time: within the cache on a CPU, few launches on a GPU."""
-    elements = 2**20 if matrix.is_cpu else 2**26
-    return max(1, elements // max(1, matrix.size(-1)))
+def rows_per_block(matrix: Tensor, uses: int = 1) -> int:
+    """How many rows to widen at a time, if each will be multiplied with `uses` vectors.
+
+    On a CPU a small block stays in the cache, and a larger one suits the matrix kernel once that
+    takes most of the time. On a GPU the aim is few launches.
+    """
+    elements = 2**26 if not matrix.is_cpu else 2**22 if uses > 64 else 2**20
+    return max(1, elements // max(1, matrix.size(-1)) // 32) * 32
 
 
 def row_peaks(values: Tensor) -> Tensor:
@@ -48,35 +52,41 @@ def scales_for(peaks: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
 
 def encode(values: Tensor, kind: str, peaks: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Quantize along the last dimension. Pass `peaks` if `values` holds only part of each row."""
-    scales = scales_for(row_peaks(values) if peaks is None else peaks, kind, values.dtype)
-    codes = torch.empty(values.shape, dtype=torch.int8, device=values.device)
-    if codes.is_meta or codes.numel() == 0:
+    codes = values.new_empty(values.shape, dtype=torch.int8)
+    scales = values.new_empty((*values.shape[:-1], 1), dtype=torch.float32)
+    if values.is_meta or scales.numel() == 0:
         return codes, scales
-    largest = LARGEST_CODE[kind]
-    rows = values.reshape(-1, values.size(-1))
+    count = scales.numel()
+    rows, row_codes = values.reshape(count, -1), codes.view(count, -1)
     step = rows_per_block(rows)
-    blocks = rows.split(step), scales.reshape(-1, 1).split(step), codes.view_as(rows).split(step)
-    for block, scale, out in zip(*blocks, strict=True):
-        ratio = block.to(torch.float32, copy=True).div_(scale).clamp_(-largest, largest)
+    for start in range(0, count, step):
+        span = slice(start, start + step)
+        block = rows[span].to(torch.float32, copy=True)
+        peak = row_peaks(block) if peaks is None else peaks.reshape(count, 1)[span]
+        # No clamp is needed: the peak itself rounds to the largest code.
+        block.div_(scales.view(count, 1)[span].copy_(scales_for(peak, kind, values.dtype)))
         if kind == "int8":
-            out.copy_(ratio.round_())
+            row_codes[span].copy_(block.round_())
         else:
-            out.view(torch.float8_e4m3fn).copy_(ratio)
+            row_codes[span].view(torch.float8_e4m3fn).copy_(block)
     return codes, scales
 
 
-def widen(codes: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
-    """The numbers that the codes stand for, before scaling. Exact in every float dtype."""
+def widen(codes: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The codes as exact numbers of `dtype`, and the scales to multiply those by."""
     if kind == "int8":
-        return codes.to(dtype)
+        return codes.to(dtype), scales
     if not codes.is_cpu:
-        return codes.view(torch.float8_e4m3fn).to(dtype)
+        return codes.view(torch.float8_e4m3fn).to(dtype), scales
     # torch's CPU cast from float8 is not vectorized. Moving the sign, exponent and mantissa to
-    # their places in a float16 gives the same number over 2**8, subnormals included.
-    bits = codes.to(torch.int16).mul_(2**7).bitwise_and_(~0x4000)
-    return bits.view(torch.float16).to(dtype).mul_(2.0**8)
+    # their places in a 16-bit float gives the same number times a power of two, subnormals too.
+    bits = codes.to(torch.int16)
+    if dtype == torch.bfloat16:
+        return bits.mul_(2**4).bitwise_and_(~0x7800).view(dtype).mul_(2.0**120), scales
+    return bits.mul_(2**7).bitwise_and_(~0x4000).view(torch.float16).to(dtype), scales * 2.0**8
 
 
 def decode(codes: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
     """The float weight: each code times its row's scale in float32, then cast to `dtype`."""
-    return widen(codes, kind, torch.float32).mul_(scales).to(dtype)
+    numbers, scales = widen(codes, scales, kind, torch.float32)
+    return numbers.mul_(scales).to(dtype)

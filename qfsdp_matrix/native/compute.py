@@ -24,9 +24,8 @@ def _mm(op: Any, left: Tensor, right: Tensor) -> Tensor:
         return _mm(op, right.t(), left.t()).t().contiguous()
     require_rows(op, right)
     weight = right.quantized()
-    result: Tensor
     if weight.rows.axis == -2:
-        result = kernels.linear(left, weight.codes.t(), weight.scales.t(), weight.rows.kind)
+        result: Tensor = kernels.linear(left, weight.codes.t(), weight.scales.t(), weight.rows.kind)
     else:
         result = kernels.linear_transposed(left, weight.codes, weight.scales, weight.rows.kind)
     return result

@@ -4,15 +4,15 @@ They are operators so that `torch.compile` calls them instead of tracing them. T
 keep the widened weight for backward, or fuse away a rounding and so pick other codes than eager.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import codec, torch_private
 
 _library = torch.library.Library("qfsdp_native", "DEF")
-_library.define("linear(Tensor x, Tensor codes, Tensor scales, str kind) -> Tensor")
-_library.define("linear_transposed(Tensor x, Tensor codes, Tensor scales, str kind) -> Tensor")
-_library.define("encode(Tensor values, str kind) -> (Tensor, Tensor)")
 
 # Past this many rows of input, widening the weight and calling the float kernel is faster.
 _INT8_KERNEL_MAX_ROWS = 12
@@ -37,50 +37,51 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, kind: str) -> Tensor:
     if _suits_int8_kernel(x, codes, kind):
         # The kernel would round the scales to bfloat16, so they are applied after it.
         return torch_private.int8_matmul(x, codes, x.new_ones(codes.size(0))).mul_(scales.t())
-    step = codec.rows_per_block(codes)
+    step = codec.rows_per_block(codes, x.size(0))
     products = []
     for block, scale in zip(codes.split(step), scales.split(step), strict=True):
         if x.dtype == torch.float16:  # a sum over unscaled codes would overflow
             products.append(x.mm(codec.decode(block, scale, kind, x.dtype).t()))
         else:
-            products.append(x.mm(codec.widen(block, kind, x.dtype).t()).mul_(scale.t()))
+            numbers, factors = codec.widen(block, scale, kind, x.dtype)
+            products.append(x.mm(numbers.t()).mul_(factors.t()))
     return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
 
 def _linear_transposed(x: Tensor, codes: Tensor, scales: Tensor, kind: str) -> Tensor:
     """`x @ weight`, for x [M, N]: the gradient of `linear` with respect to its input."""
     # Blocks of columns, so that no partial sum is rounded to a 16-bit dtype.
-    blocks = codes.split(codec.rows_per_block(codes.t()), dim=1)
+    blocks = codes.split(codec.rows_per_block(codes.t(), x.size(0)), dim=1)
     products = [x.mm(codec.decode(block, scales, kind, x.dtype)) for block in blocks]
     return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
 
-def _encode(values: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    codes, scales = codec.encode(values, kind)
-    return codes, scales.contiguous()
-
-
-_library.impl("linear", _linear, "CompositeExplicitAutograd")
-_library.impl("linear_transposed", _linear_transposed, "CompositeExplicitAutograd")
-_library.impl("encode", _encode, "CompositeExplicitAutograd")
-
-
-@torch.library.register_fake("qfsdp_native::linear", lib=_library)
 def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, kind: str) -> Tensor:
     return x.new_empty(x.size(0), codes.size(0))
 
 
-@torch.library.register_fake("qfsdp_native::linear_transposed", lib=_library)
 def _linear_transposed_shape(x: Tensor, codes: Tensor, scales: Tensor, kind: str) -> Tensor:
     return x.new_empty(x.size(0), codes.size(1))
 
 
-@torch.library.register_fake("qfsdp_native::encode", lib=_library)
 def _encode_shape(values: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     codes = values.new_empty(values.shape, dtype=torch.int8)
     return codes, values.new_empty((*values.shape[:-1], 1), dtype=torch.float32)
 
 
-linear = torch.ops.qfsdp_native.linear.default
-linear_transposed = torch.ops.qfsdp_native.linear_transposed.default
-encode = torch.ops.qfsdp_native.encode.default
+def _operator(name: str, signature: str, run: Callable[..., Any], shape: Callable[..., Any]) -> Any:
+    _library.define(name + signature)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"qfsdp_native::{name}", shape, lib=_library)
+    return getattr(torch.ops.qfsdp_native, name).default
+
+
+_PRODUCT = "(Tensor x, Tensor codes, Tensor scales, str kind) -> Tensor"
+
+linear = _operator("linear", _PRODUCT, _linear, _linear_shape)
+linear_transposed = _operator(
+    "linear_transposed", _PRODUCT, _linear_transposed, _linear_transposed_shape
+)
+encode = _operator(
+    "encode", "(Tensor values, str kind) -> (Tensor, Tensor)", codec.encode, _encode_shape
+)

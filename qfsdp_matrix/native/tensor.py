@@ -174,7 +174,7 @@ class RowwiseTensor(Tensor):
             copy.grad = self.grad.clone()
         return copy
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         # No values: FSDP frees a gathered weight's storage, and reading it then would crash.
         return (
             f"{type(self).__name__}({self.rows.kind}, shape={tuple(self.shape)}, "

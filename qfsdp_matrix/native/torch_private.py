@@ -35,7 +35,7 @@ DEFER_WAIT = torch.ops._c10d_functional._wrap_tensor_autograd
 
 def make_wrapper(cls: type[T], shape: Sequence[int], **properties: Any) -> T:
     """A tensor with a shape, dtype and device, and no data of its own."""
-    return Tensor._make_wrapper_subclass(cls, shape, **properties)  # type: ignore[return-value]
+    return Tensor._make_wrapper_subclass(cls, shape, **properties)
 
 
 def returns_its_first_argument(op: Any) -> bool:
@@ -54,7 +54,8 @@ def finished_work() -> Any:
     """The handle that a collective op returns, for one that is already complete."""
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()
 
 
 def local_tensor(tensor: Tensor) -> Tensor:

@@ -143,12 +143,21 @@ def test_rounding_error_is_half_a_step_even_on_extreme_rows(kind, bound, dtype):
     ).all()
 
 
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_a_peak_that_rounds_down_the_most_still_gets_the_largest_code(kind):
+    peaks = torch.tensor([[1 + 2**-8], [-1 - 2**-8], [torch.finfo(torch.float32).max]])
+    codes, _ = codec.encode(peaks, kind)
+    numbers = codec.decode(codes, torch.ones(1), kind, torch.float32).flatten()
+    assert (numbers / codec.LARGEST_CODE[kind]).tolist() == [1, -1, 1]
+
+
 def test_every_fp8_code_widens_as_torch_does():
     codes = torch.arange(-128, 128).to(torch.int8)
     for dtype in DTYPES:
         expected = codes.view(torch.float8_e4m3fn).to(dtype)
         numbers = ~expected.isnan()
-        assert torch.equal(codec.widen(codes, "fp8", dtype)[numbers], expected[numbers])
+        widened, factor = codec.widen(codes, torch.ones(1), "fp8", dtype)
+        assert torch.equal((widened * factor).to(dtype)[numbers], expected[numbers])
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
