@@ -10,7 +10,7 @@ from qfsdp_cases.data import derive_seed
 from qfsdp_cases.ops import DISPATCH, OPS, Op
 from qfsdp_cases.trial import Stages, quantized_by
 from qfsdp_cases.verdict import Verdict, distance, tolerance
-from qfsdp_matrix import Adapter
+from qfsdp_matrix import Adapter, registry, torch_private
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.suite import Announce, Job
 
@@ -43,7 +43,7 @@ class OpTrial:
         self, job: Job, rank: int, adapter: Adapter, device: torch.device, announce: Announce
     ) -> None:
         self._job, self._adapter, self._device = job, adapter, device
-        self._recipe = next(r for r in adapter.recipes if r.name == job.case.recipe)
+        self._recipe = registry.recipe_named(adapter.recipes, job.case.recipe)
         self._stages = Stages(announce)
         self._attempts: dict[str, list[Attempt]] = {}
 
@@ -116,7 +116,7 @@ class OpTrial:
             detail = f"{text} gives {len(pieces)} pieces, not {len(targets)}"
             verdict.wrong("an op gives another shape", detail)
         for piece, target in zip(pieces, targets, strict=False):
-            piece = piece.wait() if hasattr(piece, "trigger_wait") else piece
+            piece = torch_private.awaited(piece)
             if _kind(piece) is not kind:
                 detail = f"{text} gives a {_kind(piece).__name__}, not a {kind.__name__}"
                 verdict.wrong("an op drops the quantized type", detail)

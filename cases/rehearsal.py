@@ -27,7 +27,7 @@ class _Understudy(Adapter):
 def rehearse_checks(folder: Path) -> None:
     checks = ("optimizer", "memory", "checkpoint")
     for generation in GENERATIONS:
-        case = Case("rehearsal", "float", generation, "before", "odd_dims", 1)
+        case = Case("rehearsal", "float", generation, "before", "base", 1)
         job = Job(case, 1, 0, 0, None, folder / generation, folder / "references")
         trial = Trial(job, 0, _Understudy(), torch.device("cpu"), lambda *_: None)
         for check in checks:

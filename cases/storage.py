@@ -5,9 +5,9 @@ from collections import deque
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from qfsdp_cases import tensors
+from qfsdp_cases.subjects import reshard
 from qfsdp_matrix import torch_private
 
 _OPAQUE = (type, types.ModuleType, str, bytes, int, float)
@@ -22,9 +22,7 @@ def held_bytes(model: nn.Module) -> int:
 
     Parameters are not enough: scales hide in attributes, and float shards in FSDP's own state.
     """
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # the root stays gathered after a forward
+    reshard(model)
     sizes: dict[int, int] = {}
     seen: dict[int, Any] = {}
     pending: list[Any] = [model]

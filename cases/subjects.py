@@ -1,13 +1,15 @@
 """A model under observation. The checks drive the reference and the sharded model alike."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -17,6 +19,13 @@ from qfsdp_matrix import Adapter
 from qfsdp_matrix.torch_private import clean_name, tree_leaves
 
 CALIBRATION_BATCHES = 2
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward with no backward, FSDP2 leaves its root unit gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def ties(parameters: Mapping[str, Tensor]) -> list[list[str]]:
@@ -62,6 +71,7 @@ class Subject:
             for source in self.sources:
                 for index in range(CALIBRATION_BATCHES):
                     model(self.input(source, ("calibration", index)))
+        reshard(model)
 
     def backward(self, index: object) -> dict[int, Tensor | None]:
         """Leave the sources' mean gradient on the parameters, and return each input's."""
@@ -96,12 +106,9 @@ class Subject:
 
     def gradients(self) -> dict[str, Tensor]:
         """The whole gradients."""
-        if isinstance(self.model, FSDP1) and any("_flat_param" in n for n in self.parameters()):
-            with self._gradients_as_weights():
-                return self.weights()
-        with self._summoned(with_grads=True):
-            parameters = self.parameters().items()
-            return {n: self._whole(p.grad) for n, p in parameters if p.grad is not None}
+        if isinstance(self.model, FSDP1):
+            return self._fsdp1_gradients()
+        return {n: self._whole(p.grad) for n, p in self.parameters().items() if p.grad is not None}
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         with self._summoned(writeback=True), torch.no_grad():
@@ -117,21 +124,27 @@ class Subject:
                 target = tensors.master(parameter)
                 (tensors.local(parameter) if target is None else target).copy_(value)
 
-    def _summoned(self, **options: Any) -> AbstractContextManager[Any]:
+    def _summoned(self, writeback: bool = False) -> AbstractContextManager[Any]:
         if isinstance(self.model, FSDP1):
-            return FSDP1.summon_full_params(self.model, **{"writeback": False} | options)
+            return FSDP1.summon_full_params(self.model, writeback=writeback)
         return nullcontext()
 
-    @contextmanager
-    def _gradients_as_weights(self) -> Iterator[None]:
-        """FSDP1 will unflatten a flat parameter but not its gradient, so swap the two."""
-        flats = [p for p in self.model.parameters() if p.requires_grad]
-        saved = [flat.detach().clone() for flat in flats]
-        for flat in flats:
-            flat.detach().copy_(torch.zeros_like(flat) if flat.grad is None else flat.grad)
-        yield
-        for flat, value in zip(flats, saved, strict=True):
-            flat.detach().copy_(value)
+    def _fsdp1_gradients(self) -> dict[str, Tensor]:
+        """Put the gradients in the weights' place, and gather those.
+
+        FSDP1's own `with_grads` refuses flat parameters, and aborts on a bfloat16 model when one
+        rank's part of a unit has no gradient.
+        """
+        trainable = {name: p for name, p in self.parameters().items() if p.requires_grad}
+        saved = [(p.detach(), p.detach().clone(), p.grad) for p in trainable.values()]
+        for weight, _, gradient in saved:
+            weight.zero_() if gradient is None else weight.copy_(gradient.view_as(weight))
+        absent: list[set[str]] = [set()] * dist.get_world_size()
+        dist.all_gather_object(absent, {name for name, p in trainable.items() if p.grad is None})
+        gradients = self.weights()
+        for weight, value, _ in saved:
+            weight.copy_(value)
+        return {n: g for n, g in gradients.items() if not all(n in names for names in absent)}
 
     def _whole(self, tensor: Tensor) -> Tensor:
         """Gathers plain values, so that reading a weight needs no collective of its class."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from qfsdp_matrix import Adapter
+from qfsdp_matrix import Adapter, torch_private
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -23,7 +23,7 @@ def local(tensor: Tensor) -> Tensor:
 
 def leaves(tensor: Tensor, prefix: str = "") -> dict[str, Tensor]:
     """The plain tensors that hold this rank's part of a tensor, by attribute path."""
-    tensor = local(tensor)
+    tensor = local(torch_private.awaited(tensor))
     if not is_wrapper(tensor):
         with torch.no_grad():
             return {prefix: tensor.as_subclass(Tensor).detach()}

@@ -20,7 +20,7 @@ from qfsdp_cases.scenarios import SCENARIOS
 from qfsdp_cases.sharding import Sharder
 from qfsdp_cases.subjects import Subject
 from qfsdp_cases.verdict import Verdict, tolerance
-from qfsdp_matrix import Adapter
+from qfsdp_matrix import Adapter, registry
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.suite import Announce, Job, SubjectError
 
@@ -66,7 +66,7 @@ class Trial:
         assert case.fsdp and case.scenario and case.world_size
         self.job, self.rank, self.adapter, self.device = job, rank, adapter, device
         self.scenario = SCENARIOS[case.scenario]
-        self.recipe = next(recipe for recipe in adapter.recipes if recipe.name == case.recipe)
+        self.recipe = registry.recipe_named(adapter.recipes, case.recipe)
         self.stages = Stages(announce)
         self.model_dtype: torch.dtype = getattr(torch, self.recipe.dtype)
         self.dtype = self.scenario.param_dtype or self.model_dtype

@@ -37,6 +37,7 @@ def _private_words() -> re.Pattern[str]:
 
 
 def scrub(text: str) -> str:
+    text = re.sub(r"\x1b\[[0-9;]*m", "", text)  # some libraries colour their messages
     text = re.sub(r'File "([^"\n]+)"', lambda match: f'File "{short_path(match[1])}"', text)
     if len(Path.home().parts) > 1:
         text = re.sub(rf"{re.escape(str(Path.home()))}\b", "/<home>/", text).replace(">//", ">/")

@@ -7,7 +7,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -36,6 +36,13 @@ def suite() -> Suite:
         loaded: Suite = entry.load()
         return loaded
     raise UsageError("qfsdp-matrix is not installed: run `pip install .` in its checkout")
+
+
+def recipe_named(recipes: Iterable[Recipe], name: str) -> Recipe:
+    """`float@bfloat16` is the recipe `float` on a bfloat16 model: a control, never a cell."""
+    name, _, dtype = name.partition("@")
+    recipe = next(recipe for recipe in recipes if recipe.name == name)
+    return replace(recipe, dtype=dtype) if dtype else recipe  # type: ignore[arg-type]
 
 
 def file_of(source: str) -> Path | None:

@@ -9,6 +9,7 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
@@ -20,6 +21,11 @@ __all__ = ["TorchDispatchMode", "checkpoint_wrapper", "tree_leaves", "tree_map_o
 
 FSDP_CLASSES = (FSDPParam, FSDPParamGroup)
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a collective, without the wrapper that stands for it while it is under way."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
 def clean_name(name: str) -> str:

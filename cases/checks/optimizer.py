@@ -51,15 +51,17 @@ def _frozen(subject: Subject) -> dict[str, dict[str, Tensor]]:
 def _train(trial: Trial, subject: Subject, guide: Training | None, seed: int = 0) -> Training:
     run = Training(guide.options if guide else {})
     optimizers, frozen = {}, {}
+    ends: dict[str, Tensor] = {}
     # Users make the optimizer before the first forward, from the parameters as they are then.
     trainable = [p for p in subject.model.parameters() if p.requires_grad]
     torch.manual_seed(seed)
     for step, kind in enumerate(STEPS):
         if step:
-            rounded = {name: trial.rounded(w) for name, w in subject.weights().items()}
+            rounded = {name: trial.rounded(weight) for name, weight in ends.items()}
             subject.set_weights(guide.starts[step] if guide else rounded)
-        run.starts.append(start := subject.weights())
         subject.backward(step)
+        known = guide.starts[step] if guide and step and not guide.noise else None
+        run.starts.append(start := known or subject.weights())
         if step == 0:
             run.options, frozen = run.options or _options(subject), _frozen(subject)
         if kind not in optimizers:
@@ -67,7 +69,8 @@ def _train(trial: Trial, subject: Subject, guide: Training | None, seed: int = 0
             optimizers[kind] = make(trainable, **run.options[kind])
         optimizers[kind].step()
         ends = subject.weights()
-        run.updates.append({n: ends[n].float() - start[n].float() for n in start if n in ends})
+        moved = [n for n in start if n in ends and ends[n].shape == start[n].shape]
+        run.updates.append({n: ends[n].float() - start[n].float() for n in moved})
     now = _frozen(subject)
     run.disturbed = [n for n in frozen if not tensors.same_leaves(frozen[n], now.get(n, {}))]
     run.ties = subject.structure()[1]
@@ -84,11 +87,14 @@ def expect(trial: Trial) -> tuple[Training, list[list[str]]]:
     torch.manual_seed(0)
     if not torch.equal(after, _random_state(trial.device)):
         # The recipe rounds at random. How far it lands from itself is the noise.
+        run.noise = [{}]
         again = _train(trial, trial.reference(), run, seed=1)
         run.noise = [
             {name: distance(theirs[name], update) for name, update in ours.items()}
             for ours, theirs in zip(run.updates, again.updates, strict=True)
         ]
+        # Setting such weights rounds them again, so a later step's noise reaches every parameter.
+        run.noise[1:] = [dict.fromkeys(step, max(step.values())) for step in run.noise[1:]]
     # Untying a frozen weight changes no number. Untying a trainable one changes the model.
     return run, trial.float_model().structure()[1] if trial.recipe.trainable else []
 
@@ -117,7 +123,7 @@ def verify(trial: Trial, expected: tuple[Training, list[list[str]]], verdict: Ve
         for name, update in updates.items():
             what = f"the update of {name} in step {step + 1} ({kind})"
             if name not in actual.updates[step]:
-                verdict.wrong("other parameters are trainable", f"{name} is not trainable")
+                verdict.wrong("other parameters are trainable", f"{name} does not train as a whole")
                 continue
             # An update is a difference of two rounded weights.
             size = tensors.rms([reference.starts[step][name]]) / max(tensors.rms([update]), floor)

@@ -30,6 +30,7 @@ _CONDUITS = (
     "contextlib.py",
     "torch/utils/_contextlib.py",
     "torch/_ops.py",
+    "torch/_library/",
 )
 _MESSAGE_LIMIT = 1500
 
@@ -83,14 +84,16 @@ def from_death(exit_code: int, log: str, out_of_memory: bool = False) -> Outcome
     reasons = re.findall(r"what\(\):\s*(.*)", log)
     message = f"the process {how}" + (f": {reasons[-1]}" if reasons else "")
     dump = log[max(log.rfind("Fatal Python error"), 0) :].partition("\nExtension modules")[0]
-    return _outcome("crash", message, _innermost(_DUMPED_FRAME.findall(dump)), dump)
+    return _outcome("crash", message, _dumped_frame(dump), dump)
 
 
 def from_hang(dump: str, seconds: float) -> Outcome:
-    # The main thread is dumped last.
-    main = dump[max(dump.rfind("hread 0x"), 0) :]
-    frame = _innermost(_DUMPED_FRAME.findall(main))
-    return _outcome("hang", f"no progress for {seconds:g} s", frame, dump)
+    return _outcome("hang", f"no progress for {seconds:g} s", _dumped_frame(dump), dump)
+
+
+def _dumped_frame(dump: str) -> str:
+    main_thread = dump[max(dump.rfind("hread 0x"), 0) :]  # faulthandler writes it last
+    return _innermost(_DUMPED_FRAME.findall(main_thread))
 
 
 def _innermost(frames: list[tuple[str, str]]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from qfsdp_matrix.environment import obstacle
 from qfsdp_matrix.findings import signature, symptom
 from qfsdp_matrix.ids import CONTROL, Case
-from qfsdp_matrix.registry import Backend
+from qfsdp_matrix.registry import Backend, recipe_named
 from qfsdp_matrix.results import RED, Cell, Environment, Outcome
 from qfsdp_matrix.runner.worker import Worker
 from qfsdp_matrix.suite import Suite
@@ -46,7 +46,8 @@ class Judge:
         self, worker: Worker, case: Case, checks: list[str]
     ) -> Iterator[tuple[str, Outcome]]:
         backend = self._backends[case.backend]
-        if reason := obstacle(backend, backend.recipes[case.recipe], self._environment):
+        recipe = recipe_named(backend.recipes.values(), case.recipe)
+        if reason := obstacle(backend, recipe, self._environment):
             yield from ((check, Outcome(status="untested", message=reason)) for check in checks)
             return
         known = {c: self._observed[case, c] for c in checks if (case, c) in self._observed}
@@ -58,10 +59,11 @@ class Judge:
     def _control(self, case: Case) -> Case:
         if case.backend == CONTROL:
             return case
-        trainable = self._backends[case.backend].recipes[case.recipe].trainable or case.is_op
-        recipes = self._backends[CONTROL].recipes.values()
-        recipe = next(recipe for recipe in recipes if recipe.trainable == trainable)
-        return replace(case, backend=CONTROL, recipe=recipe.name)
+        recipe = self._backends[case.backend].recipes[case.recipe]
+        controls = self._backends[CONTROL].recipes.values()
+        control = next(c for c in controls if c.trainable == recipe.trainable)
+        name = control.name if control.dtype == recipe.dtype else f"{control.name}@{recipe.dtype}"
+        return replace(case, backend=CONTROL, recipe=name)
 
     def _cause(self, worker: Worker, case: Case, check: str) -> str:
         """The first symptom in the case, and the simplest set-up that shows it."""

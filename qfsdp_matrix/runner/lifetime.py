@@ -24,7 +24,7 @@ def detach(log: Path, on_parent_death: signal.Signals) -> None:
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.close(descriptor)
-    faulthandler.enable(2, all_threads=False)
+    faulthandler.enable(2, all_threads=True)
     faulthandler.register(STACK_SIGNAL, 2, all_threads=True)
 
 

@@ -12,7 +12,7 @@ from qfsdp_matrix.torch_private import lone_gloo_group, tree_leaves
 def uncarried_dtype(error: BaseException) -> torch.dtype | None:
     """A dtype in the failed collective for which a plain tensor gets the very same error."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    inside = [f for f in frames[-4:] if "torch/distributed/" in f.f_code.co_filename]
+    inside = [f for f in frames if "torch/distributed/" in f.f_code.co_filename][-2:]
     if not (inside and dist.is_initialized() and dist.get_backend() == "gloo"):
         return None
     values = tree_leaves([dict(frame.f_locals) for frame in inside])
