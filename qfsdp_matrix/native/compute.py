@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import kernels, torch_private
+from . import kernels
 from .layout import require_rows
 from .tensor import RowwiseTensor, implements, inexact
 
@@ -69,16 +69,3 @@ def _embedding(op: Any, weight: RowwiseTensor, indices: Tensor, *backward_option
         raise inexact(op, "it is transposed")
     parts = [op(part, indices) for part in weight.parts]
     return type(weight)(parts, weight.rows.copied(), weight.dtype).quantized().floats()
-
-
-@implements(
-    aten.addbmm,
-    aten.addmv,
-    aten.convolution,
-    aten.dot,
-    torch_private.GROUPED_MM,
-    *torch_private.EMBEDDING_BAGS,
-)
-def _no_kernel(op: Any, *args: Any, **kwargs: Any) -> None:
-    """Left to the fallback, a master weight would run these in float and skip quantization."""
-    raise inexact(op, "it has no 8-bit kernel")

@@ -271,8 +271,8 @@ def _same(first: Tensor, second: Tensor) -> bool:
 def _cat(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> RowwiseTensor:
     if any(isinstance(tensor, RowwiseTensor) and tensor.flattened for tensor in tensors):
         raise NotImplementedError(
-            "Joining flattened quantized weights, as FSDP1 does, is not supported. For FSDP1, "
-            "call quantize_(model, kind, for_fsdp1=True) before wrapping; or use fully_shard."
+            "Joining flattened quantized weights, as FSDP1 and DDP do, is not supported. Use "
+            "fully_shard, or call quantize_(model, kind, for_fsdp1=True) before wrapping."
         )
     # torch.cat skips tensors of shape (0,), and sharding code makes them for empty shards.
     tensors = [tensor for tensor in tensors if tensor.shape != (0,)] or tensors

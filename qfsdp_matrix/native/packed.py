@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from . import codec
 from .tensor import QuantizedWeight, Rows
@@ -17,6 +18,7 @@ from .tensor import QuantizedWeight, Rows
 VERSION = 1
 # Keeps the codes as well aligned as the parameter is, for the int8 kernel.
 _ALIGNMENT = 32
+_UNPACKERS = "_qfsdp_unpackers"
 
 
 def _header(kind: str) -> bytes:
@@ -54,7 +56,12 @@ class Unpacker:
         data[codes_span] = codes.flatten()
         return data.view(self.dtype)
 
-    def unpack(self, packed: Tensor) -> QuantizedWeight:
+    def unpack(self, packed: Tensor, compute_dtype: torch.dtype) -> QuantizedWeight:
+        if isinstance(packed, DTensor):
+            raise NotImplementedError(
+                "Tensor parallel is not supported on a weight packed for FSDP1. Leave out "
+                "for_fsdp1=True, and use fully_shard."
+            )
         if packed.dtype != self.dtype:
             raise NotImplementedError(
                 f"Casting a weight packed for FSDP1 from {self.dtype} to {packed.dtype} is not "
@@ -74,7 +81,7 @@ class Unpacker:
         # The clone aligns the scales: in a 16-bit flat parameter they may start on any element.
         scales = data[scales_span].clone().view(torch.float32).view(*self.shape[:-1], 1)
         rows = Rows(self.kind, self.shape[-1])
-        return QuantizedWeight((data[codes_span].view(self.shape), scales), rows, self.dtype)
+        return QuantizedWeight((data[codes_span].view(self.shape), scales), rows, compute_dtype)
 
     def _verify(self, data: Tensor) -> None:
         if data[:_ALIGNMENT].tolist() != list(_header(self.kind)):
@@ -93,7 +100,9 @@ class Unpacker:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def show(self, module: nn.Module, args: Any) -> None:
-        weight = self.unpack(getattr(module, self.name))
+        # The parameter cannot be cast along with the rest of a model, so it follows its input.
+        floats = args and isinstance(args[0], Tensor) and args[0].dtype in codec.FLOAT_DTYPES
+        weight = self.unpack(getattr(module, self.name), args[0].dtype if floats else self.dtype)
         # An entry in __dict__ shadows the parameter without unregistering it.
         self._hidden.append(vars(module).get(self.name))
         vars(module)[self.name] = weight
@@ -110,9 +119,6 @@ class Unpacker:
 
     def distrust(self, module: nn.Module, incompatible_keys: Any) -> None:
         self._verified = False
-
-
-_UNPACKERS = "_qfsdp_unpackers"
 
 
 def unpacker_of(module: nn.Module, name: str) -> Unpacker | None:

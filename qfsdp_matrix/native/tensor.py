@@ -276,7 +276,10 @@ class MasterWeight(RowwiseTensor):
 
     @classmethod
     def _other_op(cls, op: Any, args: Any, kwargs: Any) -> Any:
-        """Optimizers, initializers and norms work on the floats."""
+        """Optimizers, initializers and norms work on the floats.
+
+        Nothing else may: a fused layer would run on them too, and silently skip quantization.
+        """
 
         def unwrap(weight: RowwiseTensor) -> Tensor:
             if not isinstance(weight, MasterWeight):
@@ -285,9 +288,16 @@ class MasterWeight(RowwiseTensor):
 
         if torch.Tag.inplace_view in op.tags:
             raise inexact(op, "its shape cannot change in place")
+        updates = torch_private.returns_its_first_argument(op)
+        if not (
+            (updates and isinstance(args[0], MasterWeight))
+            or {torch.Tag.pointwise, torch.Tag.reduction} & set(op.tags)
+            or torch_private.is_optimizer_kernel(op)
+        ):
+            raise inexact(op, "it has no 8-bit kernel")
         plain_args, plain_kwargs = torch_private.map_only(RowwiseTensor, unwrap, (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
-        return args[0] if torch_private.returns_its_first_argument(op) else result
+        return args[0] if updates else result
 
 
 class _Dequantize(torch.autograd.Function):

@@ -24,8 +24,6 @@ TO_COPY = torch.ops.aten._to_copy
 PIN_MEMORY = torch.ops.aten._pin_memory
 UNSAFE_VIEW = torch.ops.aten._unsafe_view
 RESHAPE_ALIAS = torch.ops.aten._reshape_alias
-GROUPED_MM = torch.ops.aten._grouped_mm
-EMBEDDING_BAGS = torch.ops.aten._embedding_bag, torch.ops.aten._embedding_bag_forward_only
 BROADCAST = torch.ops.c10d.broadcast_
 SCATTER = torch.ops.c10d.scatter_
 ALL_GATHER = torch.ops._c10d_functional.all_gather_into_tensor
@@ -43,6 +41,12 @@ def returns_its_first_argument(op: Any) -> bool:
     schema = op._schema
     first = schema.arguments[0].alias_info
     return first is not None and first.is_write and len(schema.returns) == 1
+
+
+def is_optimizer_kernel(op: Any) -> bool:
+    """Whether `op` is one of the many-tensor ops behind `foreach=True` and `fused=True`."""
+    families = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
+    return bool(op._schema.name.removeprefix("aten::").startswith(families))
 
 
 def unbox_group(boxed: Any) -> dist.ProcessGroup:

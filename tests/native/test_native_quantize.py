@@ -123,6 +123,40 @@ def test_master_weights_step_as_floats_do(options):
     assert torch.equal(model[0].weight.dequantize(), plain[0].weight)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_fused_layer_cannot_skip_quantization(training):
+    layer = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0, batch_first=True)
+    quantize_(layer, "int8", training=training)
+    expected = layer(X[None])
+    layer.eval()
+    with torch.no_grad():
+        with pytest.raises(NotImplementedError, match="not supported"):
+            layer(X[None])
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            torch.testing.assert_close(layer(X[None]), expected)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(True)
+
+
+def test_master_weights_can_be_initialized_and_measured():
+    model = quantized_mlp(training=True)
+    torch.manual_seed(1)
+    model[0].reset_parameters()
+    assert torch.equal(model[0].weight.dequantize(), mlp(1)[0].weight)
+    assert torch.equal(model[0].weight.norm(), mlp(1)[0].weight.norm())
+    nn.init.trunc_normal_(model[0].weight, a=-0.5, b=0.5)
+    assert 0.4 < model[0].weight.abs().max() <= 0.5
+
+
+def test_a_packed_weight_computes_in_the_dtype_of_its_input():
+    layer, twin = (nn.Linear(6, 4, bias=False) for _ in range(2))
+    twin.load_state_dict(layer.state_dict())
+    quantize_(layer, "int8", for_fsdp1=True)
+    quantize_(twin, "int8")
+    assert torch.equal(layer(X.bfloat16()), twin.bfloat16()(X.bfloat16()))
+
+
 def test_a_diverged_master_weight_shows_in_the_output():
     model = quantized_mlp(training=True)
     model[2].weight.data[1, :1].fill_(torch.inf)

@@ -369,6 +369,10 @@ def fsdp1_refusals(folder):
         quantize_(layer, "int8", training=training)
         with pytest.raises(NotImplementedError, match=way_out):
             wrap_fsdp1(layer, use_orig_params=True)
+    layer = nn.Linear(4, 4)
+    quantize_(layer, "int8", for_fsdp1=True)
+    with pytest.raises(NotImplementedError, match=way_out):
+        parallelize_module(layer, mesh_of(2), ColwiseParallel())(torch.ones(1, 4))
     for own, cast in ((torch.float32, torch.bfloat16), (torch.bfloat16, torch.float16)):
         model = Net().to(own)
         quantize_(model, "fp8", for_fsdp1=True)
