@@ -42,7 +42,9 @@ class Modelopt(Adapter):
             from modelopt.torch.quantization import extensions
 
             # Otherwise the first forward compiles them, for minutes, and looks like a hang.
-            extensions.precompile()
+            extensions.get_cuda_ext()
+            extensions.get_cuda_ext_fp8()
+            extensions.get_cuda_ext_mx()
 
     def quantize_before_shard(
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate

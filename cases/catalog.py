@@ -2,12 +2,14 @@
 
 import importlib
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from qfsdp_cases import own_model
 from qfsdp_cases.ops import DISPATCH, OPS
 from qfsdp_cases.scenarios import SCENARIOS
+
 from qfsdp_matrix import Adapter, Recipe
 from qfsdp_matrix.suite import Announce, Check, Job, ModelSpec, Suite, Trial
 
@@ -46,14 +48,16 @@ def _trial(job: Job, rank: int, adapter: Adapter, device: Any, announce: Announc
     return (OpTrial if job.case.is_op else Trial)(job, rank, adapter, device, announce)
 
 
-def _preload(model: ModelSpec | None, rehearse: bool) -> None:
+def _preload(scenarios: Collection[str], model: ModelSpec | None) -> None:
     for module in ("op_trial", *(f"checks.{check}" for check in CHECKS)):
         importlib.import_module(f"qfsdp_cases.{module}")
-    if rehearse:
+    if model and model.source.startswith(own_model.HF):
+        own_model.skeleton(model)  # imports its architecture
+    if scenarios:
         from qfsdp_cases.rehearsal import rehearse_checks
 
         with tempfile.TemporaryDirectory() as folder:
-            rehearse_checks(Path(folder))
+            rehearse_checks(Path(folder), any(SCENARIOS[name].compile for name in scenarios))
 
 
 CATALOG = Suite(

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from qfsdp_cases.models import HIDDEN, WIDTH
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from qfsdp_cases.models import HIDDEN, WIDTH
 from qfsdp_matrix import torch_private
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.torch_private import tree_leaves, tree_map_only

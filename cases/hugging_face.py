@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
-
 from qfsdp_cases import models
 from qfsdp_cases.own_model import without_dropout
+from torch import Tensor, nn
+
 from qfsdp_matrix.errors import UsageError
 
 _OPTIONS: dict[str, Any] = {"trust_remote_code": False}
@@ -79,4 +79,6 @@ def fetch_weights(name: str) -> None:
 
 def blueprint(name: str, layers: int | None) -> models.Blueprint:
     sample = models.tokens(_config(name, layers).vocab_size)
-    return models.Blueprint(lambda: from_config(name, layers) if layers else _pretrained(name), sample)
+    return models.Blueprint(
+        lambda: from_config(name, layers) if layers else _pretrained(name), sample
+    )

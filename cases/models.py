@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-WIDTH, HIDDEN, VOCABULARY, TOKENS = 128, 256, 128, 32
+WIDTH, HIDDEN, VOCABULARY, TOKENS = 128, 256, 256, 32
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,9 @@ def features(width: int) -> Callable[[torch.Generator, int], Tensor]:
         # Each rank has its own loud features, so calibration that ignores its peers cannot
         # agree with them by luck.
         loud = torch.arange(width) % 5 == rank % 5
-        return torch.randn(TOKENS, width, generator=generator) * torch.where(loud, 8.0 + rank % 3, 1)
+        return torch.randn(TOKENS, width, generator=generator) * torch.where(
+            loud, 8.0 + rank % 3, 1
+        )
 
     return sample
 
@@ -54,7 +56,11 @@ class Stack(nn.Module):
     """Residual blocks, which become nested units, then a norm and a head in the root unit."""
 
     def __init__(
-        self, blocks: list[nn.Module], outputs: int = WIDTH, embed: bool = False, tie: bool = False
+        self,
+        blocks: list[nn.Module],
+        outputs: int = VOCABULARY,
+        embed: bool = False,
+        tie: bool = False,
     ) -> None:
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, WIDTH) if embed else nn.Identity()
@@ -111,8 +117,8 @@ class DecoderLayer(nn.Module):
         return update
 
 
-def _pair(hidden: int = HIDDEN) -> list[nn.Module]:
-    return [FeedForward(hidden=hidden), FeedForward(hidden=hidden)]
+def _pair() -> list[nn.Module]:
+    return [FeedForward(), FeedForward()]
 
 
 _FEATURES, _TOKENS = features(WIDTH), tokens(VOCABULARY)
@@ -123,13 +129,13 @@ MODELS: dict[str, Callable[[int], Blueprint]] = {
     "single_linear": lambda ranks: Blueprint(lambda: linear(WIDTH, HIDDEN), _FEATURES),
     "odd_dims": lambda ranks: Blueprint(lambda: FeedForward(10, 20), features(10)),
     "uneven": lambda ranks: Blueprint(
-        lambda: Stack(_pair(), WIDTH if WIDTH % ranks else WIDTH + 1), _FEATURES
+        lambda: Stack(_pair(), VOCABULARY + (VOCABULARY % ranks == 0)), _FEATURES
     ),
     "one_row_head": lambda ranks: Blueprint(lambda: Stack(_pair(), outputs=1), _FEATURES),
-    "tied": lambda ranks: Blueprint(lambda: Stack(_pair(), VOCABULARY, True, tie=True), _TOKENS),
+    "tied": lambda ranks: Blueprint(lambda: Stack(_pair(), embed=True, tie=True), _TOKENS),
     "experts": lambda ranks: Blueprint(lambda: Experts(_pair()), routed),
     "decoder": lambda ranks: Blueprint(
-        lambda: Stack([DecoderLayer(), DecoderLayer()], VOCABULARY, embed=True), _TOKENS
+        lambda: Stack([DecoderLayer(), DecoderLayer()], embed=True), _TOKENS
     ),
     # Tensor parallelism sums in another order. A quantizer after that sum would turn the last
     # bit into a whole step, so nothing follows it.

@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-
 from qfsdp_cases import dispatch, models, tensors
 from qfsdp_cases.data import derive_seed
 from qfsdp_cases.ops import DISPATCH, OPS, Op
 from qfsdp_cases.trial import Stages, quantized_by
 from qfsdp_cases.verdict import Verdict, distance, tolerance
+from torch import Tensor, nn
+
 from qfsdp_matrix import Adapter, registry, torch_private
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.suite import Announce, Job
@@ -80,7 +80,9 @@ class OpTrial:
                     model(torch.randn(models.TOKENS, shape[-1]).to(self._device, dtype))
 
         model = nn.Sequential(layer).to(self._device, dtype)
-        quantized = quantized_by(self._adapter.quantize_before_shard, model, self._recipe, calibrate)
+        quantized = quantized_by(
+            self._adapter.quantize_before_shard, model, self._recipe, calibrate
+        )
         # The parameter itself: some layers compute `.weight` when it is read.
         parameters = dict(quantized.named_parameters()) | dict(quantized.named_buffers())
         if "0.weight" in parameters:
@@ -144,11 +146,15 @@ class OpTrial:
         elif cast:
             if piece.dtype != target.dtype:
                 verdict.wrong("an op ignores the dtype", f"{text} is still {piece.dtype}")
-            allowed = max(tolerance(dtype, reordered=True) for dtype in (target.dtype, source.dtype))
+            allowed = max(
+                tolerance(dtype, reordered=True) for dtype in (target.dtype, source.dtype)
+            )
             verdict.compare(cause, text, values, target, allowed)
         elif op.keeps == "zeros":
             if values.shape != target.shape or values.double().ne(0).any():
                 verdict.wrong(cause, f"{text} does not hold zeros")
         elif not tensors.same_bits(values, target):
             gap = distance(values, target)
-            verdict.wrong(cause, f"{text} is off by {gap:.2g} (relative L2), and must keep the bits")
+            verdict.wrong(
+                cause, f"{text} is off by {gap:.2g} (relative L2), and must keep the bits"
+            )

@@ -81,7 +81,9 @@ OPS = {
         },
         keeps="rounded",
     ),
-    "clone": Op({"w.clone()": lambda w, v: w.clone(), "torch.clone(w)": lambda w, v: torch.clone(w)}),
+    "clone": Op(
+        {"w.clone()": lambda w, v: w.clone(), "torch.clone(w)": lambda w, v: torch.clone(w)}
+    ),
     "detach": Op(
         {"w.detach()": lambda w, v: w.detach(), "torch.detach(w)": lambda w, v: torch.detach(w)}
     ),

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from qfsdp_cases import models
 from torch import Tensor, nn
 
-from qfsdp_cases import models
 from qfsdp_matrix import registry
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.suite import ModelSpec
@@ -87,8 +87,7 @@ def inspect(spec: ModelSpec, ranks: int, free_bytes: int) -> str:
     if spec.layers and not hub:
         raise UsageError("--layers rebuilds a model from its config, so it needs --model hf:...")
     try:
-        skeleton = _skeleton(spec)
-        _refuse_unfit(skeleton, ranks, free_bytes)
+        _refuse_unfit(skeleton(spec), ranks, free_bytes)
         if hub and not spec.layers:
             from qfsdp_cases import hugging_face
 
@@ -104,7 +103,7 @@ def inspect(spec: ModelSpec, ranks: int, free_bytes: int) -> str:
     return f"{name} --layers {spec.layers}" if spec.layers else name
 
 
-def _skeleton(spec: ModelSpec) -> nn.Module:
+def skeleton(spec: ModelSpec) -> nn.Module:
     """The model on the meta device, so that even a huge one is measured at once."""
     if spec.source.startswith(HF):
         from qfsdp_cases import hugging_face

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from qfsdp_cases.trial import Trial
 from torch import nn
 
-from qfsdp_cases.trial import Trial
 from qfsdp_matrix import Adapter, Calibrate, Recipe, torch_private
 from qfsdp_matrix.ids import GENERATIONS, Case
 from qfsdp_matrix.suite import Job
@@ -24,10 +24,11 @@ class _Understudy(Adapter):
     quantize_after_shard = quantize_before_shard
 
 
-def rehearse_checks(folder: Path) -> None:
+def rehearse_checks(folder: Path, compile: bool) -> None:
     checks = ("optimizer", "memory", "checkpoint")
     for generation in GENERATIONS:
-        case = Case("rehearsal", "float", generation, "before", "base", 1)
+        scenario = "compile" if compile and generation == "fsdp2" else "base"
+        case = Case("rehearsal", "float", generation, "before", scenario, 1)
         job = Job(case, 1, 0, 0, None, folder / generation, folder / "references")
         trial = Trial(job, 0, _Understudy(), torch.device("cpu"), lambda *_: None)
         for check in checks:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from qfsdp_cases.lora import Lora, LowRank
+from qfsdp_cases.scenarios import Scenario
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -13,8 +15,6 @@ from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from qfsdp_cases.lora import Lora, LowRank
-from qfsdp_cases.scenarios import Scenario
 from qfsdp_matrix import torch_private
 
 
@@ -39,7 +39,9 @@ class Sharder:
             mesh = mesh["dp"]
         for name in blocks:
             if self._scenario.recompute:
-                model.set_submodule(name, torch_private.checkpoint_wrapper(model.get_submodule(name)))
+                model.set_submodule(
+                    name, torch_private.checkpoint_wrapper(model.get_submodule(name))
+                )
             if self._scenario.compile:
                 torch_private.never_fall_back_to_eager()
                 # Inductor's fused kernels round differently from the reference's, which a

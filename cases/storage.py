@@ -4,10 +4,10 @@ import types
 from collections import deque
 from typing import Any
 
-from torch import Tensor, nn
-
 from qfsdp_cases import tensors
 from qfsdp_cases.subjects import reshard
+from torch import Tensor, nn
+
 from qfsdp_matrix import torch_private
 
 _OPAQUE = (type, types.ModuleType, str, bytes, int, float)

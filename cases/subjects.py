@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from qfsdp_cases import tensors
+from qfsdp_cases.data import Data
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from qfsdp_cases import tensors
-from qfsdp_cases.data import Data
 from qfsdp_matrix import Adapter
 from qfsdp_matrix.torch_private import clean_name, tree_leaves
 
@@ -45,19 +45,15 @@ class Subject:
     """The ranks whose batches this model runs: one when sharded, and all for the reference."""
     dtype: torch.dtype
     """Of its inputs."""
-    cast: Sequence[str] = field(default_factory=list)
-    """Parameters to cast to `dtype` in each forward: mixed precision without FSDP."""
+    cast: Mapping[str, torch.Size] = field(default_factory=dict)
+    """For mixed precision without FSDP: the float model's parameters, cast in each forward."""
 
     def input(self, source: int, index: object) -> Tensor:
         batch = self.data.batch(source, index)
         return batch.to(self.dtype) if batch.is_floating_point() else batch
 
     def call(self, batch: Tensor) -> Tensor:
-        if self.cast:
-            low = {name: self.model.get_parameter(name).to(self.dtype) for name in self.cast}
-            output = torch.func.functional_call(self.model, low, (batch,))
-        else:
-            output = self.model(batch)
+        output = self._forward(self.model, batch)
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.is_floating_point():
                 return leaf
@@ -70,7 +66,7 @@ class Subject:
         with torch.no_grad():
             for source in self.sources:
                 for index in range(CALIBRATION_BATCHES):
-                    model(self.input(source, ("calibration", index)))
+                    self._forward(model, self.input(source, ("calibration", index)))
         reshard(model)
 
     def backward(self, index: object) -> dict[int, Tensor | None]:
@@ -120,9 +116,22 @@ class Subject:
                     continue  # the comparison of the update reports it
                 if isinstance(parameter, DTensor):
                     mesh, placements = parameter.device_mesh, parameter.placements
-                    value = distribute_tensor(value, mesh, placements, src_data_rank=None).to_local()
+                    value = distribute_tensor(
+                        value, mesh, placements, src_data_rank=None
+                    ).to_local()
                 target = tensors.master(parameter)
                 (tensors.local(parameter) if target is None else target).copy_(value)
+
+    def _forward(self, model: nn.Module, batch: Tensor) -> Any:
+        if not self.cast:
+            return model(batch)
+        # Packed bytes are no numbers, whatever their dtype. Casting them is the fault sought.
+        low = {
+            name: p.to(self.dtype)
+            for name, p in model.named_parameters()
+            if p.is_floating_point() and p.itemsize > 1 and p.shape == self.cast.get(name)
+        }
+        return torch.func.functional_call(model, low, (batch,))
 
     def _summoned(self, writeback: bool = False) -> AbstractContextManager[Any]:
         if isinstance(self.model, FSDP1):

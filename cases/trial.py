@@ -10,9 +10,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-
 from qfsdp_cases import models, own_model
 from qfsdp_cases.data import Data, derive_seed
 from qfsdp_cases.lora import add_lora
@@ -20,6 +17,9 @@ from qfsdp_cases.scenarios import SCENARIOS
 from qfsdp_cases.sharding import Sharder
 from qfsdp_cases.subjects import Subject
 from qfsdp_cases.verdict import Verdict, tolerance
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
 from qfsdp_matrix import Adapter, registry
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.suite import Announce, Job, SubjectError
@@ -76,7 +76,9 @@ class Trial:
         self.gradient_tolerance = max(tolerance(d, True) for d in (self.dtype, self.model_dtype))
         self.source = self._source(rank)
         self._sources = sorted({self._source(other) for other in range(case.world_size)})
-        self._sharder = Sharder(case.fsdp, self.scenario, device)
+        # A checkpoint's later launches only load it, which compiling takes no part in.
+        sharding = replace(self.scenario, compile=False) if job.step else self.scenario
+        self._sharder = Sharder(case.fsdp, sharding, device)
         self._expected: dict[str, Any] = {}
         self._loaded_on_rank0: list[nn.Module] = []
 
@@ -88,9 +90,10 @@ class Trial:
         )
         # Everything that the reference depends on. Cases that agree on it share the result.
         scenario = self.scenario
-        key = (case.backend, case.recipe, case.world_size, packed, self._sources, check)
-        key += (scenario.model, scenario.param_dtype)  # type: ignore[assignment]
-        file = self.job.references / hashlib.sha256(repr(key).encode()).hexdigest()
+        precision = scenario.param_dtype and (scenario.param_dtype, case.order)
+        key = case.backend, case.recipe, scenario.model, case.world_size, self._sources, check
+        name = hashlib.sha256(repr((key, packed, precision)).encode()).hexdigest()
+        file = self.job.references / name
         if file.exists():
             self._expected[check] = torch.load(file, weights_only=False)
         else:
@@ -134,18 +137,14 @@ class Trial:
         """The same recipe on the unsharded model. Only `expect` may ask for it."""
         subject = self.float_model()
         shapes = {name: p.shape for name, p in subject.parameters().items()}
+        mixed = replace(subject, dtype=self.dtype, cast=shapes if self.scenario.param_dtype else {})
         if quantize:
+            # A model that is already sharded calibrates under its mixed-precision policy.
+            calibrating = mixed if self.job.case.order == "after" else subject
             with self.stages.under_test("reference", shared=True):
-                self._quantize(subject, sharded=False)
-        if self.dtype != self.model_dtype:
-            subject.dtype = self.dtype
-            # Packed bytes are no numbers, whatever their dtype. Casting them is the fault sought.
-            subject.cast = [
-                name
-                for name, p in subject.model.named_parameters()
-                if p.dtype == self.model_dtype and p.shape == shapes.get(name)
-            ]
-        return subject
+                self._quantize(calibrating, sharded=False)
+            mixed.model = calibrating.model
+        return mixed
 
     def sharded(self, other_weights: bool = False, quantize: bool = True) -> Subject:
         """A new model, quantized and sharded in the case's order."""
@@ -188,8 +187,7 @@ class Trial:
         elif self.job.case.fsdp == "fsdp1":
             method = self.adapter.quantize_for_fsdp1
         torch.manual_seed(self.job.seed)
-        calibrate = replace(subject).calibrate
-        subject.model = quantized_by(method, subject.model, self.recipe, calibrate)
+        subject.model = quantized_by(method, subject.model, self.recipe, subject.calibrate)
 
     def _source(self, rank: int) -> int:
         """Whose batches a rank runs. A tensor-parallel pair runs the same ones."""

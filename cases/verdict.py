@@ -75,7 +75,9 @@ class Verdict:
         elif not actual.double().isfinite().all():
             self.wrong(cause, f"{what} holds NaN or Inf")
         elif error > allowed:
-            self.wrong(cause, f"{what} is off by {error:.2g} (relative L2; tolerance {allowed:.2g})")
+            self.wrong(
+                cause, f"{what} is off by {error:.2g} (relative L2; tolerance {allowed:.2g})"
+            )
 
     def outcome(self) -> Outcome:
         outcome = self._problem or Outcome(status="pass")

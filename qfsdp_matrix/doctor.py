@@ -1,15 +1,12 @@
 """The `doctor` command: what is installed, and what can run here."""
 
-import multiprocessing
 import tempfile
 from collections import defaultdict
-from contextlib import closing
 from pathlib import Path
 
 from qfsdp_matrix import terminal
 from qfsdp_matrix.environment import obstacle
 from qfsdp_matrix.ids import CONTROL, Case
-from qfsdp_matrix.runner.worker import Worker
 from qfsdp_matrix.session import Matrix, Session
 from qfsdp_matrix.settings import Execution, Selection
 
@@ -23,9 +20,7 @@ def doctor() -> int:
         terminal.note(f"device: {env.device} ({env.gpu or env.cpu}), over {env.collectives}")
         terminal.note(f"processor features: {' '.join(env.cpu_features) or 'none of note'}")
         terminal.note(f"launcher: {site.launcher}, with up to {site.max_ranks} ranks for a case")
-        stop, stopper = multiprocessing.Pipe(duplex=False)
-        worker = Worker(site, session.matrix.suite, session.gpu_sets[0], stop)
-        with stop, stopper, closing(worker):
+        with session.worker() as worker:
             for backend in session.matrix.backends.values():
                 versions = [env.packages[p] for p in backend.packages if p in env.packages]
                 terminal.note(f"\n{' '.join([backend.name, *versions])}")
@@ -36,7 +31,9 @@ def doctor() -> int:
                     groups[f"it fails to import: {failure.message}"] = groups.pop(None)
                 for reason, recipes in groups.items():
                     names = " ".join(recipes)
-                    terminal.note(f"  cannot run {names}: {reason}" if reason else f"  can run {names}")
+                    terminal.note(
+                        f"  cannot run {names}: {reason}" if reason else f"  can run {names}"
+                    )
                 if backend.name == CONTROL and None in groups:
                     ranks = min(2, site.max_ranks)
                     case = Case(CONTROL, groups[None][0], "fsdp2", "before", "base", ranks)

@@ -17,8 +17,9 @@ _VARYING = [
         (r", (?:arg_)?types=.*", ""),
         (r"\b(?:_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", ""),
         (r"\b(?!aten|torch)(?:\w+\.)+(?:weight|bias)\b", "weight"),
-        (r"\b(?:torch\.)?(?:b?float\d+\w*|u?int\d+)\b", "DTYPE"),
-        (r"\b(?:c10::)?(?:BFloat16|Half|[Ff]loat|Char|Byte|signed char|unsigned char)\b", "DTYPE"),
+        (r"\b(?:torch\.)?float8_\w+|\b(?:c10::)?Float8_\w+", "FP8"),
+        (r"\b(?:torch\.)?b?float(?:16|32|64)\b|\b(?:c10::)?(?:BFloat16|Half|[Ff]loat)\b", "FLOAT"),
+        (r"\b(?:torch\.)?u?int\d+\b|\b(?:Char|Byte|(?:un)?signed char)\b", "INT"),
         (r"0x[0-9a-f]+|(?<![A-Za-z_\d])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?:x\d+)*", "N"),
         (r"[\[(](?:N(?:, ?)?)+[\])]", "[N]"),
         (r"\s+", " "),
@@ -26,12 +27,12 @@ _VARYING = [
 ]
 
 
-def normalize(message: str) -> str:
-    """A message's first line without its shapes, dtypes, addresses and parameter names."""
+def normalize(message: str, limit: int = 160) -> str:
+    """A message's first line without its shapes, dtype widths, addresses and parameter names."""
     text = message.strip().partition("\n")[0]
     for pattern, replacement in _VARYING:
         text = pattern.sub(replacement, text)
-    return text[:160].strip()
+    return text[:limit].strip()
 
 
 def symptom(outcome: Outcome) -> tuple[str, str, str]:

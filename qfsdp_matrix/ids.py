@@ -1,7 +1,8 @@
 """Cases, and the ids of their cells."""
 
+import hashlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -31,7 +32,9 @@ class Case:
 
     @property
     def id(self) -> str:
-        rest = "op" if self.is_op else f"{self.fsdp}/{self.order}/{self.scenario}/w{self.world_size}"
+        rest = (
+            "op" if self.is_op else f"{self.fsdp}/{self.order}/{self.scenario}/w{self.world_size}"
+        )
         return f"{self.backend}/{self.recipe}/{rest}"
 
     def cell(self, check: str) -> str:
@@ -45,6 +48,10 @@ def parse(cell_id: str) -> tuple[Case, str]:
         raise ValueError(f"{cell_id!r} is not a cell id")
     backend, recipe, fsdp, order, scenario, size, check = match.groups()
     return Case(backend, recipe, fsdp, order, scenario, int(size) if size else None), check
+
+
+def digest(ids: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(ids)).encode()).hexdigest()[:16]
 
 
 def matches(pattern: str, cell_id: str) -> bool:

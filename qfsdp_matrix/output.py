@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from qfsdp_matrix import results_file
 from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.report import html
 from qfsdp_matrix.results import Cell, Results
 from qfsdp_matrix.results_file import JOURNAL, NAME
 from qfsdp_matrix.settings import Selection
@@ -31,8 +32,9 @@ def saved_selection(folder: Path) -> Selection | None:
         return None
 
 
-def set_aside(folder: Path, names: tuple[str, ...] = (NAME, JOURNAL, PAGE, _SELECTION)) -> Path | None:
+def set_aside(folder: Path) -> Path | None:
     """Move an earlier run's files to a new folder under `previous`, and return that."""
+    names = NAME, JOURNAL, PAGE, _SELECTION
     earlier = [folder / name for name in names if (folder / name).exists()]
     if not earlier:
         return None
@@ -62,9 +64,13 @@ class Output:
             self.scratch.mkdir(mode=0o700)
         except BlockingIOError:
             os.close(self._lock)
-            raise UsageError(f"another run is writing to {self.folder}; choose another --out") from None
+            raise UsageError(
+                f"another run is writing to {self.folder}; choose another --out"
+            ) from None
         except OSError as error:
-            raise UsageError(f"cannot write to the folder {self.folder}: {error.strerror}") from None
+            raise UsageError(
+                f"cannot write to the folder {self.folder}: {error.strerror}"
+            ) from None
         return self
 
     def __exit__(
@@ -83,6 +89,11 @@ class Output:
             journal.write(cell.model_dump_json() + "\n")
         if time.monotonic() > self._next_save:
             self.save(results)
+
+    def publish(self, results: Results) -> None:
+        """Save the results, and render their page."""
+        self.save(results)
+        (self.folder / PAGE).write_text(html.render([results]), encoding="utf-8")
 
     def save(self, results: Results) -> None:
         started = time.monotonic()

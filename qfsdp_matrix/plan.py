@@ -1,6 +1,5 @@
 """Turns a selection into the cases to run, each with its checks."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,10 +17,6 @@ Plan = dict[Case, list[str]]
 
 def cell_ids(plan: Plan) -> list[str]:
     return [case.cell(check) for case, checks in plan.items() for check in checks]
-
-
-def digest(plan: Plan) -> str:
-    return hashlib.sha256("\n".join(sorted(cell_ids(plan))).encode()).hexdigest()[:16]
 
 
 def split(plan: Plan, part: int, parts: int) -> Plan:

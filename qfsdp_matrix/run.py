@@ -49,8 +49,6 @@ def run(selection: Selection, execution: Execution, folder: Path, resume: bool) 
 
 
 def _fill(results: Results, session: Session, out: output.Output) -> None:
-    from qfsdp_matrix.report import html
-
     done = {cell.id for cell in results.cells}
     todo = {
         case: left
@@ -69,8 +67,7 @@ def _fill(results: Results, session: Session, out: output.Output) -> None:
     finally:
         results.cells.sort(key=lambda cell: order.get(cell.id, 0))
         results.run.seconds = round(results.run.seconds + time.monotonic() - started, 1)
-        out.save(results)
-        (out.folder / output.PAGE).write_text(html.render([results]), encoding="utf-8")
+        out.publish(results)
 
 
 def _continued(earlier: Results, fresh: Results, nothing_selected: bool) -> Results:
@@ -79,7 +76,8 @@ def _continued(earlier: Results, fresh: Results, nothing_selected: bool) -> Resu
     if earlier.complete and nothing_selected and not changes:
         return earlier
     changes += [
-        f"{name} was edited" for name, digest in fresh.run.files.items()
+        f"{name} was edited"
+        for name, digest in fresh.run.files.items()
         if earlier.run.files.get(name, digest) != digest
     ]
     if changes:

@@ -4,18 +4,18 @@ import hashlib
 import multiprocessing
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
 import psutil
 
-from qfsdp_matrix import environment, plan, registry
+from qfsdp_matrix import environment, ids, plan, registry
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.ids import CONTROL, Case
 from qfsdp_matrix.results import Cell, Results, RunInfo
-from qfsdp_matrix.runner import schedule, site
+from qfsdp_matrix.runner import links, schedule, site
 from qfsdp_matrix.runner.judge import Judge
 from qfsdp_matrix.runner.nodes import Cluster
 from qfsdp_matrix.runner.worker import Worker
@@ -50,7 +50,7 @@ class Matrix:
         self.model = ModelSpec(selection.model, selection.layers) if selection.model else None
         planner = plan.Planner(self.suite, self.backends, bool(self.model), world_size)
         whole = planner.plan(replace(selection, backends=selection.backends or tuple(self.given)))
-        self.digest = plan.digest(whole)
+        self.digest = ids.digest(plan.cell_ids(whole))
         self.plan = plan.split(whole, *selection.split) if selection.split else whole
 
     def launches(self) -> list[int]:
@@ -76,6 +76,7 @@ class Session:
             launcher = "pool" if device == "cuda" else "fork"
         if (device, launcher) == ("cuda", "fork"):
             raise UsageError("a process that has used CUDA cannot be forked; use --launcher pool")
+        links.start_quiet_tracker()
         self.matrix, self._cluster = matrix, cluster
         hub = ["transformers"] if matrix.model and matrix.model.source.startswith("hf:") else []
         self.environment = environment.describe(device, matrix.backends.values(), hub)
@@ -92,6 +93,7 @@ class Session:
             scratch,
             site.Rendezvous(cluster.address if cluster else site.LOOPBACK),
             max_ranks=len(gpus) or site.MAX_CPU_RANKS,
+            scenarios=frozenset(case.scenario for case in matrix.plan if case.scenario),
         )
         if matrix.model:
             self._inspect_model(matrix.model)
@@ -100,9 +102,9 @@ class Session:
             self.site = replace(self.site, max_ranks=limit, connect=cluster.connect)
             self.gpu_sets = [gpus]
         elif gpus:
+            self.gpu_sets = site.deal_gpus(gpus, execution.jobs or len(gpus), matrix.launches())
             if len(gpus) == 1 and max(matrix.launches(), default=1) > 1:
-                self._share_the_gpu(gpus)
-            self.gpu_sets = site.deal_gpus(gpus, execution.jobs or len(gpus), self.matrix.launches())
+                self._share_the_gpu()
         else:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
             default = 1 if matrix.model else min(max(cores // 2, min(cores, 2)), _MAX_DEFAULT_JOBS)
@@ -127,19 +129,26 @@ class Session:
     def cells(self, todo: plan.Plan) -> Iterator[Cell]:
         return schedule.execute(todo, self.site, self.matrix.suite, self.judge, self.gpu_sets)
 
+    @contextmanager
+    def worker(self, index: int = 0, at: site.Site | None = None) -> Iterator[Worker]:
+        """A worker for the calling thread, for those who choose the cases themselves."""
+        stop, stopper = multiprocessing.Pipe(duplex=False)
+        worker = Worker(at or self.site, self.matrix.suite, self.gpu_sets[index], stop)
+        with stop, stopper, closing(worker):
+            yield worker
+
     def _inspect_model(self, model: ModelSpec) -> None:
         ranks = max((n for n in self.matrix.launches() if n <= self.site.max_ranks), default=1)
         ranks = -(-ranks // (self._cluster.nodes if self._cluster else 1))
         free = psutil.virtual_memory().available
         self.environment.model = self.matrix.suite.inspect_model(model, ranks, free)
 
-    def _share_the_gpu(self, gpus: list[str]) -> None:
+    def _share_the_gpu(self) -> None:
         """Put two ranks on the only GPU if the control can run so; otherwise use world size 1."""
         shared = replace(self.site, max_ranks=2, share_gpu=True, model=None)
         control = self.matrix.backends[CONTROL]
         case = Case(CONTROL, next(iter(control.recipes)), "fsdp2", "before", "base", 2)
-        stop, stopper = multiprocessing.Pipe(duplex=False)
-        with stop, stopper, closing(Worker(shared, self.matrix.suite, gpus, stop)) as worker:
+        with self.worker(at=shared) as worker:
             outcomes = dict(worker.run(control, case, ["backward"]))
         if outcomes["backward"].status == "pass":
             self.site = replace(shared, model=self.site.model)

@@ -1,6 +1,6 @@
 """What the core needs to know of a suite of scenarios and checks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -79,8 +79,8 @@ class Suite:
     ops: Mapping[str, Check]
     trial: Callable[[Job, int, Adapter, Any, Announce], Trial]
     """Takes the job, the rank, the adapter, the rank's device and the way to report stages."""
-    preload: Callable[[ModelSpec | None, bool], None]
-    """Imports what trials need and, if asked, rehearses them, so that forks start warm."""
+    preload: Callable[[Collection[str], ModelSpec | None], None]
+    """Imports what trials need, and rehearses for the given scenarios, so that forks start warm."""
     inspect_model: Callable[[ModelSpec, int, int], str]
     """Takes the ranks and the bytes free for them. Refuses a model, or returns its public name."""
 

@@ -1,6 +1,5 @@
 """What a run shows in the terminal: progress, then the matrix and the causes."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from rich.text import Text
 
 from qfsdp_matrix.findings import findings
 from qfsdp_matrix.report import pivot
+from qfsdp_matrix.report.text import printable, stack_line
 from qfsdp_matrix.results import WORST_FIRST, Cell, Results
 
 _STYLES = {
@@ -24,11 +24,6 @@ _STYLES = {
 }
 _MOST_FINDINGS = 25
 _QUIET_SECONDS = 10
-
-
-def printable(text: str) -> str:
-    """A backend's message cannot move the cursor or recolour the screen."""
-    return re.sub(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
 def _console() -> Console:
@@ -69,7 +64,7 @@ def progress(done: int, total: int) -> Iterator[Callable[[Cell], None]]:
 
 def summary(results: Results) -> None:
     console = _console()
-    console.print(f"\n{pivot.stack_line(results)}\n", style="bold")
+    console.print(f"\n{stack_line(results)}\n", style="bold")
     grid = pivot.overview(results.cells)
     table = Table("recipe", *grid.columns, box=None, pad_edge=False)
     for recipe, squares in grid.iterrows():
@@ -88,12 +83,16 @@ def summary(results: Results) -> None:
             more = f" and {len(finding.cells) - 1} more" if finding.cells[1:] else ""
             stage = f" at {cell.stage}" if cell.stage else ""
             cause = printable(finding.summary if finding.cells[1:] else cell.message)
-            console.print(Text(cell.status, _style(cell.status)) + Text(f"{stage}: {cell.id}{more}"))
+            console.print(
+                Text(cell.status, _style(cell.status)) + Text(f"{stage}: {cell.id}{more}")
+            )
             console.print("    " + cause.partition("\n")[0][:200])
     if hidden := sum(max(count - room, 0) for count in shown.values()):
         console.print(f"... and {hidden} more causes, in the report")
     counts = Counter(cell.status for cell in results.cells)
-    tally = ", ".join(f"{counts[status]} {status}" for status in WORST_FIRST[::-1] if counts[status])
+    tally = ", ".join(
+        f"{counts[status]} {status}" for status in WORST_FIRST[::-1] if counts[status]
+    )
     console.print(f"\n{len(results.cells)} cells in {results.run.seconds:.0f} s: {tally}")
 
 

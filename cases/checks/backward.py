@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 from qfsdp_cases.subjects import Subject
 from qfsdp_cases.tensors import rms
 from qfsdp_cases.trial import Trial
 from qfsdp_cases.verdict import Verdict
+from torch import Tensor
 
 # A gradient that is zero but for rounding, like a key bias's, is judged against this share of
 # the typical one.
@@ -38,7 +37,9 @@ def verify(trial: Trial, expected: Gradients, verdict: Verdict) -> None:
 
     for name in sorted({*actual.trainable} ^ {*expected.trainable}):
         state = "trainable" if name in actual.trainable else "not trainable"
-        verdict.wrong("other parameters are trainable", f"{name} is {state}, unlike the reference's")
+        verdict.wrong(
+            "other parameters are trainable", f"{name} is {state}, unlike the reference's"
+        )
     if not expected.parameters:
         verdict.wrong("nothing learns", "no parameter gets a gradient without FSDP", "reference")
     allowed, floor = trial.gradient_tolerance, NEGLIGIBLE * rms(expected.parameters.values())
@@ -49,7 +50,9 @@ def verify(trial: Trial, expected: Gradients, verdict: Verdict) -> None:
         else:
             wanted = torch.zeros_like(got) if wanted is None else wanted
             what = f"the gradient of {name}"
-            verdict.compare("a gradient differs from the reference", what, got, wanted, allowed, floor)
+            verdict.compare(
+                "a gradient differs from the reference", what, got, wanted, allowed, floor
+            )
     got, wanted = actual.inputs[trial.source], expected.inputs[trial.source]
     if wanted is not None and got is not None:
         verdict.compare("the input's gradient differs", "it", got, wanted, allowed)

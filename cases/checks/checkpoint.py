@@ -6,12 +6,11 @@ With the same weights, scales that the checkpoint lost would be right by acciden
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
-
 from qfsdp_cases.data import SHARED
 from qfsdp_cases.trial import Trial
 from qfsdp_cases.verdict import Verdict
+from torch import Tensor
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 
 def save(trial: Trial, folder: Path) -> Tensor:
@@ -41,7 +40,9 @@ def expect(trial: Trial) -> None:
 def verify(trial: Trial, expected: None, verdict: Verdict) -> None:
     folder = trial.job.scratch / "checkpoint"
     saved = save(trial, folder)
-    compare(trial, verdict, "the checkpoint does not restore the model", restore(trial, folder), saved)
+    compare(
+        trial, verdict, "the checkpoint does not restore the model", restore(trial, folder), saved
+    )
 
 
 def compare(trial: Trial, verdict: Verdict, cause: str, restored: Tensor, saved: Tensor) -> None:

@@ -4,11 +4,10 @@ import math
 from typing import NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
-
 from qfsdp_cases.data import SHARED
 from qfsdp_cases.trial import Trial
 from qfsdp_cases.verdict import Verdict, distance
+from torch import Tensor
 
 _IDENTICAL = 1e-6
 

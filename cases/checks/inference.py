@@ -1,11 +1,10 @@
 """In eval mode without grad, three calls in a row all match."""
 
 import torch
-from torch import Tensor
-
 from qfsdp_cases.subjects import Subject
 from qfsdp_cases.trial import Trial
 from qfsdp_cases.verdict import Verdict
+from torch import Tensor
 
 Outputs = dict[int, list[Tensor]]
 
@@ -25,5 +24,7 @@ def verify(trial: Trial, expected: Outputs, verdict: Verdict) -> None:
     with trial.stages.under_test():
         outputs = _calls(subject)[trial.source]
     for call, (actual, wanted) in enumerate(zip(outputs, expected[trial.source], strict=True), 1):
-        cause = "the output in eval mode " + ("differs" if call == 1 else "goes wrong after one call")
+        cause = "the output in eval mode " + (
+            "differs" if call == 1 else "goes wrong after one call"
+        )
         verdict.compare(cause, f"the output of call {call}", actual, wanted, trial.output_tolerance)

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
-
 from qfsdp_cases import storage
 from qfsdp_cases.subjects import Subject
 from qfsdp_cases.trial import Trial
 from qfsdp_cases.verdict import Verdict
+from torch import nn
 
 _SLACK = 1.25  # for scales that every rank keeps whole
 _TABLES = 1280  # bytes for each layer that do not grow with it, such as a code book
@@ -55,7 +54,9 @@ def verify(trial: Trial, expected: tuple[Footprint, Footprint], verdict: Verdict
             copies = sum(q.parameters.get(name, 0) for q, _ in ranks) / size
             fair = sum(f.parameters[name] for _, f in ranks) / whole_float.parameters[name]
             if copies > 1.5 * fair:
-                detail = f"the ranks hold {copies:.2g} copies of {name}, against {fair:.2g} in float"
+                detail = (
+                    f"the ranks hold {copies:.2g} copies of {name}, against {fair:.2g} in float"
+                )
                 verdict.wrong("a weight is not sharded", detail)
     held = ours.held - _TABLES * layers
     share = round(whole.held * floats.held / whole_float.held)

@@ -4,7 +4,6 @@ It takes a launch to save and one for each load; see `catalog`.
 """
 
 import torch
-
 from qfsdp_cases.checks.checkpoint import compare, expect, restore, save
 from qfsdp_cases.trial import Trial
 from qfsdp_cases.verdict import Verdict

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-
 from qfsdp_cases import tensors
 from qfsdp_cases.trial import Trial
 from qfsdp_cases.verdict import Verdict, tolerance
+from torch import Tensor
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
 from qfsdp_matrix.torch_private import tree_leaves
 
 Contents = dict[str, dict[str, Any]]

@@ -5,18 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from qfsdp_matrix.results import WORST_FIRST, Cell, Results
-
-
-def stack_line(results: Results) -> str:
-    """The device first, so that a CPU result never reads as a GPU one."""
-    environment = results.environment
-    device = f"GPU ({environment.gpu or 'CUDA'})" if environment.device == "cuda" else "CPU only"
-    if environment.ranks_per_gpu == 2:
-        device += ", two ranks on one GPU"
-    packages = [f"{n} {v}" for n, v in environment.packages.items() if n != "qfsdp-matrix"]
-    model = [f"model {environment.model}"] if environment.model else []
-    return f"{device}: {', '.join([*packages, *model])}"
+from qfsdp_matrix.results import WORST_FIRST, Cell
 
 
 def _square(statuses: Any) -> str:

@@ -13,7 +13,7 @@ from qfsdp_matrix.runner.links import Link
 from qfsdp_matrix.runner.messages import Begin, Do, Done, Join, Order, Reply, Stage
 from qfsdp_matrix.suite import Job
 
-IMPORT_TIMEOUT = 600.0  # on a GPU, a backend may compile its kernels
+IMPORT_TIMEOUT = 1800.0  # on a GPU, a backend may compile its kernels
 _GRACE = 1.0  # for the peers of a rank that raised, which may be stuck in a collective
 _TRANSPORT_GRACE = 5.0  # for the real cause of a transport error to arrive
 _HOST_TIMEOUT = 60.0

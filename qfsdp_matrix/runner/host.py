@@ -99,7 +99,7 @@ class Host:
             from qfsdp_matrix.runner import rank
 
             try:
-                self._adapter = rank.preload(self._spec, rehearse=True)
+                self._adapter = rank.preload(self._spec)
             except Exception as error:
                 return Reply(0, rank.failure(error), raised=True)
         return Reply(0)
@@ -128,7 +128,9 @@ class Host:
         for number in self._ranks.keys() - self.seats.keys():
             ours, theirs = context.Pipe()
             log = self._log.with_suffix(f".{number}.log")
-            inherited = [self._link, ours, *(s.link for s in self.seats.values())] if forking else []
+            inherited = (
+                [self._link, ours, *(s.link for s in self.seats.values())] if forking else []
+            )
             process = context.Process(
                 target=_rank_main, args=(theirs, self._spec, number, log, self._adapter, inherited)
             )

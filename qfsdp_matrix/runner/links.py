@@ -1,9 +1,12 @@
 """A worker's handle on a host."""
 
 import multiprocessing
+import os
 import uuid
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Protocol
+from unittest import mock
 
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.runner import evidence, host, lifetime
@@ -17,6 +20,13 @@ class Link(Protocol):
         """Why the host's end of the connection closed."""
 
     def close(self) -> None: ...
+
+
+def start_quiet_tracker() -> None:
+    """Start multiprocessing's resource tracker, which would warn of each killed rank's locks."""
+    quiet = f"{os.environ.get('PYTHONWARNINGS', '')},ignore:resource_tracker".lstrip(",")
+    with mock.patch.dict(os.environ, PYTHONWARNINGS=quiet):
+        resource_tracker.ensure_running()
 
 
 class LocalLink:

@@ -23,6 +23,8 @@ class HostSpec:
     variables: dict[str, str] = field(default_factory=dict)
     """Environment variables, set before torch is imported."""
     share_gpu: bool = False
+    rehearse: frozenset[str] = frozenset()
+    """The scenarios to warm a forking parent for."""
 
 
 @dataclass(frozen=True)

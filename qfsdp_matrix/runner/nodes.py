@@ -23,7 +23,7 @@ import torch.distributed as dist
 from qfsdp_matrix import environment
 from qfsdp_matrix.errors import RunStopped, UsageError
 from qfsdp_matrix.results import Environment, Outcome
-from qfsdp_matrix.runner.links import Link, LocalLink
+from qfsdp_matrix.runner.links import Link, LocalLink, start_quiet_tracker
 from qfsdp_matrix.runner.messages import HostSpec
 
 if TYPE_CHECKING:
@@ -57,7 +57,9 @@ class TorchrunJob:
 def torchrun_job() -> TorchrunJob | None:
     if not dist.is_torchelastic_launched() or os.environ["WORLD_SIZE"] == "1":
         return None
-    return TorchrunJob(*(int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK")))
+    return TorchrunJob(
+        *(int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK"))
+    )
 
 
 def stack(matrix: Matrix, device: str) -> Environment:
@@ -118,7 +120,9 @@ class Cluster:
                 if changes := ours.differences(theirs):
                     problems.append(f"rank {job.rank} has another stack ({'; '.join(changes)})")
                 if not sees_scratch:
-                    problems.append(f"rank {job.rank} cannot see --out, which holds the checkpoints")
+                    problems.append(
+                        f"rank {job.rank} cannot see --out, which holds the checkpoints"
+                    )
         if problems:
             refusal = UsageError("the nodes differ: " + "; ".join(sorted(problems)))
             self._tell(refusal)
@@ -150,6 +154,7 @@ class Cluster:
 
 def serve(job: TorchrunJob, ours: Environment) -> int:
     """An agent's whole life. It returns the exit code."""
+    start_quiet_tracker()
     store = job.store()
     try:
         invitation = json.loads(store.get("invitation"))

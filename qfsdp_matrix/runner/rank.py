@@ -17,12 +17,12 @@ from qfsdp_matrix.runner.transport import uncarried_dtype
 from qfsdp_matrix.suite import SubjectError
 
 
-def preload(spec: HostSpec, rehearse: bool) -> type[Adapter]:
+def preload(spec: HostSpec) -> type[Adapter]:
     """Import the suite and the backend. Only a failure of the latter is the backend's."""
     # A process that has run an op on several threads deadlocks its forks.
     torch.set_num_threads(1)
     try:
-        registry.suite().preload(spec.model, rehearse)
+        registry.suite().preload(spec.rehearse, spec.model)
     except SubjectError as error:
         raise RuntimeError(f"the rehearsal failed: {error.__cause__}") from error
     try:
@@ -82,7 +82,7 @@ class Rank:
         self._stage = ("", False)
         if self._adapter is None:
             self._announce("import", True)
-            self._adapter = preload(self._spec, rehearse=False)
+            self._adapter = preload(self._spec)
         self._device = torch.device("cpu")
         if self._spec.device == "cuda":
             self._device = torch.device("cuda", self._seat % torch.cuda.device_count())

@@ -26,7 +26,10 @@ class Rendezvous:
         listener = socket.create_server((address, 0), backlog=1024)
         self.address: tuple[str, int] = listener.getsockname()
         self._store = dist.TCPStore(
-            *self.address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            *self.address,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
         )
 
 
@@ -44,6 +47,7 @@ class Site:
     scratch: Path
     rendezvous: Rendezvous
     max_ranks: int
+    scenarios: frozenset[str]
     share_gpu: bool = False
     connect: Callable[[HostSpec], Sequence[Link]] = local_links
 
@@ -59,8 +63,16 @@ class Site:
             variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
         if self.share_gpu:
             variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+        rehearse = self.scenarios if self.launcher == "fork" else frozenset()
         return HostSpec(
-            source, self.device, self.launcher, self.model, self.scratch, variables, self.share_gpu
+            source,
+            self.device,
+            self.launcher,
+            self.model,
+            self.scratch,
+            variables,
+            self.share_gpu,
+            rehearse,
         )
 
 

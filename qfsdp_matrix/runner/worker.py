@@ -71,10 +71,14 @@ class Worker:
         job = Job(case, ranks, step, site.seed, site.model, scratch, site.scratch / "references")
         return job, [check for check, shape in shapes.items() if shape == (ranks, step)]
 
-    def _launch(self, backend: Backend, job: Job, checks: list[str]) -> Iterator[tuple[str, Answer]]:
+    def _launch(
+        self, backend: Backend, job: Job, checks: list[str]
+    ) -> Iterator[tuple[str, Answer]]:
         if job.ranks > self._site.max_ranks:
             unit = "GPUs" if self._site.device == "cuda" else "ranks"
-            reason = f"needs {job.ranks} {unit}, and this run has room for {self._site.max_ranks} ranks"
+            reason = (
+                f"needs {job.ranks} {unit}, and this run has room for {self._site.max_ranks} ranks"
+            )
             yield from ((c, Answer(Outcome(status="untested", message=reason))) for c in checks)
             return
         try:

@@ -1,0 +1,95 @@
+"""Markdown, CSV and JUnit."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+import pandas as pd
+
+from qfsdp_matrix.findings import findings, rerun_command
+from qfsdp_matrix.notes import note_for
+from qfsdp_matrix.report import pivot
+from qfsdp_matrix.report.text import code, printable, stack_line
+from qfsdp_matrix.results import Results
+
+_CSV_FIELDS = (
+    *("id", "backend", "recipe", "fsdp", "order", "scenario", "world_size", "check", "status"),
+    *("stage", "rank", "message", "finding", "tolerance", "seconds"),
+)
+_JUNIT = {"pass": None, "untested": "skipped", "unsupported": "skipped", "harness_error": "error"}
+
+
+def markdown(runs: Sequence[Results]) -> str:
+    lines = ["# Quantized models under FSDP"]
+    for run in runs:
+        lines += ["", f"## {code(stack_line(run), 400)}", ""]
+        if not run.complete:
+            lines += ["**This run is unfinished.**", ""]
+        grid = pivot.overview(run.cells)
+        rows = [["recipe", *(re.sub(r"[^\w ]", "", name) for name in grid.columns)]]
+        rows.append(["---"] * len(rows[0]))
+        for recipe, squares in grid.iterrows():
+            marked = (f"**{s}**" if s.startswith("wrong") else s for s in squares)
+            rows.append([code(recipe).replace("|", r"\|"), *marked])
+        lines += [f"| {' | '.join(row)} |" for row in rows]
+        lines += ["", "Each square has its worst status and, if not all, how many cells have it."]
+        lines += ["", "### Findings", ""]
+        for finding in findings(run.cells):
+            cell, note = finding.example, note_for(finding.example)
+            lines.append(f"- **{cell.status}**, {len(finding.cells)} cells: {code(cell.message)}")
+            lines += [f"  - {note.cause}"] if note else []
+            lines.append(f"  - {code(rerun_command(cell, run), 400)}")
+    return "\n".join(lines) + "\n"
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def csv(runs: Sequence[Results]) -> str:
+    rows = []
+    for run in runs:
+        shared = {"stack": stack_line(run), "complete": run.complete}
+        for cell in run.cells:
+            metrics = {k: v for k, v in cell.metrics.items() if isinstance(v, int | float)}
+            row = {name: getattr(cell, name) for name in _CSV_FIELDS} | shared
+            # A signature such as 1234e56789 would be read as a number.
+            row["finding"] = cell.finding and f"#{cell.finding}"
+            rows.append(
+                {_inert(key): _inert(value) for key, value in (row | metrics | row).items()}
+            )
+    frame = pd.DataFrame(rows, columns=None if rows else _CSV_FIELDS, dtype=object)
+    return str(frame.to_csv(index=False, lineterminator="\r\n"))
+
+
+def junit(runs: Sequence[Results]) -> str:
+    root = ElementTree.Element("testsuites", name="qfsdp-matrix")
+    for run in runs:
+        suite = ElementTree.SubElement(root, "testsuite", name=printable(stack_line(run)))
+        counts = Counter[str | None]()
+        for cell in run.cells:
+            names = {"classname": f"{cell.backend}.{cell.recipe}", "name": cell.id}
+            attributes = {key: printable(name) for key, name in names.items()}
+            case = ElementTree.SubElement(suite, "testcase", attributes, time=str(cell.seconds))
+            counts[tag := _JUNIT.get(cell.status, "failure")] += 1
+            if tag:
+                message = printable(f"{cell.status}: {cell.message}")
+                problem = ElementTree.SubElement(case, tag, type=cell.status, message=message)
+                problem.text = printable(f"{cell.traceback}\n{rerun_command(cell, run)}").strip()
+        if not run.complete:
+            case = ElementTree.SubElement(suite, "testcase", classname="run", name="complete")
+            ElementTree.SubElement(case, "error", message="the run is unfinished")
+            counts["error"] += 1
+        suite.set("tests", str(counts.total()))
+        for attribute, tag in (
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped", "skipped"),
+        ):
+            suite.set(attribute, str(counts[tag]))
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]

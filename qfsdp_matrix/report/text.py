@@ -1,0 +1,33 @@
+"""Small pieces of text that every output shares. A backend's message must stay text in each."""
+
+import re
+
+from qfsdp_matrix.results import Results
+
+
+def printable(text: str) -> str:
+    """Without control characters, which move a cursor and are illegal in XML."""
+    return re.sub(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", "", text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def code(text: str, limit: int = 200) -> str:
+    """A Markdown code span, inside which no link, mention or HTML is live."""
+    line = one_line(text, limit)
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return f"{fence} {line} {fence}" if "`" in line or not line else f"`{line}`"
+
+
+def stack_line(results: Results) -> str:
+    """The device first, so that a CPU result never reads as a GPU one."""
+    environment = results.environment
+    device = f"GPU ({environment.gpu or 'CUDA'})" if environment.device == "cuda" else "CPU only"
+    if environment.ranks_per_gpu == 2:
+        device += ", two ranks on one GPU"
+    packages = [f"{n} {v}" for n, v in environment.packages.items() if n != "qfsdp-matrix"]
+    model = [f"model {environment.model}"] if environment.model else []
+    return f"{device}: {', '.join([*packages, *model])}"
