@@ -134,7 +134,9 @@ class RowwiseTensor(Tensor):
     def _other_op(cls, op: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
+    # After a graph break, Dynamo would otherwise try to compile the handlers as model code.
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         handler = _HANDLERS.get(op) or _HANDLERS.get(op.overloadpacket)
