@@ -111,10 +111,6 @@ class Torchao(Adapter):
         return super().dequantize(weight)
 
     def optimizer(self, kind: str, recipe: Recipe) -> Callable[..., Any]:
-        if (kind, recipe.name) == ("AdamW", "int8_training"):
-            # torchao's quantized-training guide prescribes it in place of torch.optim.AdamW.
-            from torchao.optim import _AdamW
-
-            adamw: Callable[..., Any] = _AdamW
-            return adamw
-        return super().optimizer(kind, recipe)
+        # Of torch's own adaptive optimizers, torchao's quantized training supports only Adam.
+        adam = (kind, recipe.name) == ("AdamW", "int8_training")
+        return super().optimizer("Adam" if adam else kind, recipe)

@@ -1,4 +1,4 @@
-"""Builds a transformers model: a decoder, an encoder or a mixture of experts. No remote code runs."""
+"""Builds a transformers decoder, encoder or mixture of experts. No remote code runs."""
 
 from pathlib import Path
 from typing import Any

@@ -121,14 +121,14 @@ def skeleton(spec: ModelSpec) -> nn.Module:
 def _refuse_unfit(model: nn.Module, ranks: int, free_bytes: int) -> None:
     if not any(isinstance(module, nn.Linear) for module in model.modules()):
         raise UsageError(
-            "the model has nothing to quantize: the recipes act on nn.Linear layers, and it has none"
+            "the model has nothing to quantize: the recipes act on nn.Linear, and it has none"
         )
     count = sum(parameter.numel() for parameter in model.parameters())
     needed = ranks * (count * _BYTES_PER_PARAMETER + _BYTES_PER_RANK)
     if needed > free_bytes:
         raise UsageError(
             f"the model is too large for this machine: {count / 1e6:,.0f}M parameters on {ranks}"
-            f" ranks need about {needed / 2**30:,.1f} GiB, and {free_bytes / 2**30:.1f} GiB are free."
+            f" ranks need about {needed / 2**30:,.1f} GiB, of {free_bytes / 2**30:.1f} free."
             " Try --layers 1, a smaller --world-size, or checks other than reshard, which doubles"
             " the ranks"
         )

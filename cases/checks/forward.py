@@ -38,7 +38,7 @@ def verify(trial: Trial, expected: Expected, verdict: Verdict) -> None:
         if trial.recipe.quantizes and gap <= max(_IDENTICAL, cost / 10):
             verdict.wrong(
                 "the model is not quantized",
-                f"its output is {gap:.2g} from the float model's, and the reference's is {cost:.2g}",
+                f"its output is {gap:.2g} from the float model's; the reference's is {cost:.2g}",
             )
     allowed = trial.output_tolerance
     for rank, theirs in enumerate(everyone):

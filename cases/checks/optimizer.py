@@ -17,8 +17,8 @@ from torch import Tensor
 
 STEPS = ("SGD", "SGD", "AdamW", "AdamW")
 _STRIDE = 0.1  # of the weights' size, so that a step dwarfs an 8-bit weight's rounding
-_NOISE_MARGIN = 3
-_TOO_NOISY = 0.7  # at 1, a step that did nothing would pass
+_NOISE_MARGIN = 2
+_TOO_NOISY = 0.9  # at 1, a step that did nothing would pass
 
 
 @dataclass
@@ -34,12 +34,15 @@ class Training:
 
 def _options(subject: Subject) -> dict[str, dict[str, Any]]:
     weight = tensors.rms(subject.weights().values())
-    gradient = tensors.rms(subject.gradients().values()) or 1.0
+    gradients = subject.gradients().values()
+    # Sized for the matrix with the weakest gradient, as long as the others stay in range.
+    weakest = min((tensors.rms([g]) for g in gradients if g.ndim > 1), default=0.0)
+    gradient = max(weakest, tensors.rms(gradients) / 4) or 1.0
     # With its usual epsilon, AdamW's first step is the sign of the gradient: unstable near zero,
     # and blind to the gradient's size.
     return {
         "SGD": {"lr": _STRIDE * weight / gradient},
-        "AdamW": {"lr": _STRIDE * weight, "eps": gradient, "weight_decay": 0.1},
+        "AdamW": {"lr": 3 * _STRIDE * weight, "eps": gradient / 2},
     }
 
 

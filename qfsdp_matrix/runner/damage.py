@@ -64,7 +64,8 @@ class Snapshot:
             torch_private.active_modes(),
             [
                 len(hooks)
-                for name, hooks in vars(nn.modules.module).items()
+                for module in (nn.modules.module, sys.modules["torch.optim.optimizer"])
+                for name, hooks in vars(module).items()
                 if name.endswith("_hooks")
             ],
             sum(not thread.daemon for thread in threading.enumerate()),

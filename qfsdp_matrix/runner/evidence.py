@@ -58,7 +58,7 @@ def from_exception(error: BaseException, ours: bool = False) -> Outcome:
 
 
 def _is_refusal(message: str, frame: str) -> bool:
-    """The library, not torch, says that it does not support sharding. A missing op is no refusal."""
+    """The library, not torch, says it does not support sharding. A missing op is no refusal."""
     return bool(
         frame
         and not frame.startswith("torch/")
