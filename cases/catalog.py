@@ -6,12 +6,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from qfsdp_cases import own_model
-from qfsdp_cases.ops import DISPATCH, OPS
-from qfsdp_cases.scenarios import SCENARIOS
-
 from qfsdp_matrix import Adapter, Recipe
 from qfsdp_matrix.suite import Announce, Check, Job, ModelSpec, Suite, Trial
+
+from . import own_model
+from .ops import DISPATCH, OPS
+from .scenarios import SCENARIOS
 
 
 def _reshard_launches(world_size: int) -> tuple[int, ...]:
@@ -42,19 +42,19 @@ def _is_tensor(recipe: Recipe) -> bool:
 
 
 def _trial(job: Job, rank: int, adapter: Adapter, device: Any, announce: Announce) -> Trial:
-    from qfsdp_cases.op_trial import OpTrial
-    from qfsdp_cases.trial import Trial
+    from .op_trial import OpTrial
+    from .trial import Trial
 
     return (OpTrial if job.case.is_op else Trial)(job, rank, adapter, device, announce)
 
 
 def _preload(scenarios: Collection[str], model: ModelSpec | None) -> None:
     for module in ("op_trial", *(f"checks.{check}" for check in CHECKS)):
-        importlib.import_module(f"qfsdp_cases.{module}")
+        importlib.import_module(f".{module}", __package__)
     if model and model.source.startswith(own_model.HF):
         own_model.skeleton(model)  # imports its architecture
     if scenarios:
-        from qfsdp_cases.rehearsal import rehearse_checks
+        from .rehearsal import rehearse_checks
 
         with tempfile.TemporaryDirectory() as folder:
             rehearse_checks(Path(folder), any(SCENARIOS[name].compile for name in scenarios))

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from qfsdp_cases.models import HIDDEN, WIDTH
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -15,6 +14,8 @@ from torch.distributed.fsdp import fully_shard
 from qfsdp_matrix import torch_private
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.torch_private import tree_leaves, tree_map_only
+
+from .models import HIDDEN, WIDTH
 
 
 class Recorder(Tensor):

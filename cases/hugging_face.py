@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 import transformers
-from qfsdp_cases import models
-from qfsdp_cases.own_model import without_dropout
 from torch import Tensor, nn
 
 from qfsdp_matrix.errors import UsageError
+
+from . import models
+from .own_model import without_dropout
 
 _OPTIONS: dict[str, Any] = {"trust_remote_code": False}
 

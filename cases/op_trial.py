@@ -3,16 +3,17 @@
 from typing import Any, NamedTuple
 
 import torch
-from qfsdp_cases import dispatch, models, tensors
-from qfsdp_cases.data import derive_seed
-from qfsdp_cases.ops import DISPATCH, OPS, Op
-from qfsdp_cases.trial import Stages, quantized_by
-from qfsdp_cases.verdict import Verdict, distance, tolerance
 from torch import Tensor, nn
 
 from qfsdp_matrix import Adapter, registry, torch_private
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.suite import Announce, Job
+
+from . import dispatch, models, tensors
+from .data import derive_seed
+from .ops import DISPATCH, OPS, Op
+from .trial import Stages, quantized_by
+from .verdict import Verdict, distance, tolerance
 
 MATRIX = (models.HIDDEN, models.WIDTH)
 EXPERTS = (4, 64, models.WIDTH)

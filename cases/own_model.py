@@ -5,12 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from qfsdp_cases import models
 from torch import Tensor, nn
 
 from qfsdp_matrix import registry
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.suite import ModelSpec
+
+from . import models
 
 HF = "hf:"
 # Measured on the optimizer check, whose ranks keep the reference's weights for every step.
@@ -20,7 +21,7 @@ _BYTES_PER_RANK = 500 * 2**20
 
 def blueprint(spec: ModelSpec) -> models.Blueprint:
     if spec.source.startswith(HF):
-        from qfsdp_cases import hugging_face
+        from . import hugging_face
 
         return hugging_face.blueprint(spec.source.removeprefix(HF), spec.layers)
     factory = registry.load_object(spec.source)
@@ -89,7 +90,7 @@ def inspect(spec: ModelSpec, ranks: int, free_bytes: int) -> str:
     try:
         _refuse_unfit(skeleton(spec), ranks, free_bytes)
         if hub and not spec.layers:
-            from qfsdp_cases import hugging_face
+            from . import hugging_face
 
             hugging_face.fetch_weights(spec.source.removeprefix(HF))
     except UsageError:
@@ -106,7 +107,7 @@ def inspect(spec: ModelSpec, ranks: int, free_bytes: int) -> str:
 def skeleton(spec: ModelSpec) -> nn.Module:
     """The model on the meta device, so that even a huge one is measured at once."""
     if spec.source.startswith(HF):
-        from qfsdp_cases import hugging_face
+        from . import hugging_face
 
         with torch.device("meta"):
             return hugging_face.from_config(spec.source.removeprefix(HF), spec.layers)

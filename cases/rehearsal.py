@@ -4,12 +4,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from qfsdp_cases.trial import Trial
 from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe, torch_private
 from qfsdp_matrix.ids import GENERATIONS, Case
 from qfsdp_matrix.suite import Job
+
+from .trial import Trial
 
 
 class _Understudy(Adapter):

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from qfsdp_cases.lora import Lora, LowRank
-from qfsdp_cases.scenarios import Scenario
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -16,6 +14,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from qfsdp_matrix import torch_private
+
+from .lora import Lora, LowRank
+from .scenarios import Scenario
 
 
 class Sharder:

@@ -4,11 +4,12 @@ import types
 from collections import deque
 from typing import Any
 
-from qfsdp_cases import tensors
-from qfsdp_cases.subjects import reshard
 from torch import Tensor, nn
 
 from qfsdp_matrix import torch_private
+
+from . import tensors
+from .subjects import reshard
 
 _OPAQUE = (type, types.ModuleType, str, bytes, int, float)
 

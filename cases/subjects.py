@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from qfsdp_cases import tensors
-from qfsdp_cases.data import Data
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
@@ -17,6 +15,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from qfsdp_matrix import Adapter
 from qfsdp_matrix.torch_private import clean_name, tree_leaves
+
+from . import tensors
+from .data import Data
 
 CALIBRATION_BATCHES = 2
 

@@ -10,19 +10,20 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from qfsdp_cases import models, own_model
-from qfsdp_cases.data import Data, derive_seed
-from qfsdp_cases.lora import add_lora
-from qfsdp_cases.scenarios import SCENARIOS
-from qfsdp_cases.sharding import Sharder
-from qfsdp_cases.subjects import Subject
-from qfsdp_cases.verdict import Verdict, tolerance
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from qfsdp_matrix import Adapter, registry
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.suite import Announce, Job, SubjectError
+
+from . import models, own_model
+from .data import Data, derive_seed
+from .lora import add_lora
+from .scenarios import SCENARIOS
+from .sharding import Sharder
+from .subjects import Subject
+from .verdict import Verdict, tolerance
 
 
 class Stages:
@@ -203,4 +204,4 @@ class Trial:
 
 
 def _module(check: str) -> Any:
-    return importlib.import_module(f"qfsdp_cases.checks.{check}")
+    return importlib.import_module(f".checks.{check}", __package__)

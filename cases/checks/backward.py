@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import torch
-from qfsdp_cases.subjects import Subject
-from qfsdp_cases.tensors import rms
-from qfsdp_cases.trial import Trial
-from qfsdp_cases.verdict import Verdict
 from torch import Tensor
+
+from ..subjects import Subject
+from ..tensors import rms
+from ..trial import Trial
+from ..verdict import Verdict
 
 # A gradient that is zero but for rounding, like a key bias's, is judged against this share of
 # the typical one.

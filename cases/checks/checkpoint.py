@@ -6,11 +6,12 @@ With the same weights, scales that the checkpoint lost would be right by acciden
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
-from qfsdp_cases.data import SHARED
-from qfsdp_cases.trial import Trial
-from qfsdp_cases.verdict import Verdict
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+from ..data import SHARED
+from ..trial import Trial
+from ..verdict import Verdict
 
 
 def save(trial: Trial, folder: Path) -> Tensor:

@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 import torch.distributed as dist
-from qfsdp_cases.data import SHARED
-from qfsdp_cases.trial import Trial
-from qfsdp_cases.verdict import Verdict, distance
 from torch import Tensor
+
+from ..data import SHARED
+from ..trial import Trial
+from ..verdict import Verdict, distance
 
 _IDENTICAL = 1e-6
 

@@ -1,10 +1,11 @@
 """In eval mode without grad, three calls in a row all match."""
 
 import torch
-from qfsdp_cases.subjects import Subject
-from qfsdp_cases.trial import Trial
-from qfsdp_cases.verdict import Verdict
 from torch import Tensor
+
+from ..subjects import Subject
+from ..trial import Trial
+from ..verdict import Verdict
 
 Outputs = dict[int, list[Tensor]]
 

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from qfsdp_cases import storage
-from qfsdp_cases.subjects import Subject
-from qfsdp_cases.trial import Trial
-from qfsdp_cases.verdict import Verdict
 from torch import nn
+
+from .. import storage
+from ..subjects import Subject
+from ..trial import Trial
+from ..verdict import Verdict
 
 _SLACK = 1.25  # for scales that every rank keeps whole
 _TABLES = 1280  # bytes for each layer that do not grow with it, such as a code book

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from qfsdp_cases import tensors
-from qfsdp_cases.checks.backward import NEGLIGIBLE
-from qfsdp_cases.subjects import Subject
-from qfsdp_cases.trial import Trial
-from qfsdp_cases.verdict import Verdict, distance
 from torch import Tensor
+
+from .. import tensors
+from ..subjects import Subject
+from ..trial import Trial
+from ..verdict import Verdict, distance
+from .backward import NEGLIGIBLE
 
 STEPS = ("SGD", "SGD", "AdamW", "AdamW")
 _STRIDE = 0.1  # of the weights' size, so that a step dwarfs an 8-bit weight's rounding

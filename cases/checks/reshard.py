@@ -4,9 +4,10 @@ It takes a launch to save and one for each load; see `catalog`.
 """
 
 import torch
-from qfsdp_cases.checks.checkpoint import compare, expect, restore, save
-from qfsdp_cases.trial import Trial
-from qfsdp_cases.verdict import Verdict
+
+from ..trial import Trial
+from ..verdict import Verdict
+from .checkpoint import compare, expect, restore, save
 
 __all__ = ["expect", "verify"]
 

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qfsdp_cases import tensors
-from qfsdp_cases.trial import Trial
-from qfsdp_cases.verdict import Verdict, tolerance
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from qfsdp_matrix.torch_private import tree_leaves
+
+from .. import tensors
+from ..trial import Trial
+from ..verdict import Verdict, tolerance
 
 Contents = dict[str, dict[str, Any]]
 """For each key, the plain tensors and simple values that its entry is made of."""

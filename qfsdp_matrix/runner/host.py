@@ -51,11 +51,7 @@ def _rank_main(
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     lifetime.detach(log, signal.SIGKILL)
-    if sys.platform == "linux":
-        # gloo's receiving thread spins on a lock, so it must not preempt the thread that holds
-        # it. This makes a small collective about four times faster when cores are scarce.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    lifetime.yield_to_lock_holders()
     for connection in inherited:
         connection.close()
     if spec.share_gpu:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 STACK_SIGNAL = signal.SIGUSR1
@@ -26,6 +27,13 @@ def detach(log: Path, on_parent_death: signal.Signals) -> None:
     os.close(descriptor)
     faulthandler.enable(2, all_threads=True)
     faulthandler.register(STACK_SIGNAL, 2, all_threads=True)
+
+
+def yield_to_lock_holders() -> None:
+    """gloo's receiving thread spins on a lock, so it must not preempt the thread that holds it."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # some sandboxes refuse, and it only saves time
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def tail(log: Path, start: int = 0) -> str:

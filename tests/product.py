@@ -1,0 +1,54 @@
+"""Runs the real program, and makes results files for the commands that only read them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from qfsdp_matrix import results_file
+from qfsdp_matrix.findings import signature
+from qfsdp_matrix.results import Cell, Environment, Results
+
+ROOT = Path(__file__).parent.parent
+TOYS = Path(__file__).with_name("toy_adapters.py")
+TOY = ("--adapter", f"{TOYS}:Toy")
+PROGRAM = (sys.executable, "-m", "qfsdp_matrix")
+
+
+def program(*arguments, code=0, **options):
+    done = subprocess.run(
+        [*PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def cells_in(folder):
+    return {cell.id: cell for cell in results_file.load(folder).cells}
+
+
+def run(folder, *arguments):
+    program("run", *arguments, "--device", "cpu", "--out", folder)
+    return cells_in(folder)
+
+
+def statuses(cells):
+    return {cell_id: cell.status for cell_id, cell in cells.items()}
+
+
+def toy(recipe, check="forward", setup="fsdp2/before/base"):
+    return f"toy/{recipe}/{setup}/w2/{check}"
+
+
+def made_up(file, cells, complete=True, **environment):
+    """`cells` maps an id to a status, or to a cell's fields."""
+    made = [
+        Cell(id=cell_id, **({"status": fields} if isinstance(fields, str) else fields))
+        for cell_id, fields in cells.items()
+    ]
+    for cell in made:
+        cell.finding = signature(cell)
+    facts = {"device": "cpu", "packages": {"torch": "2.13.0"}} | environment
+    results_file.save(
+        Results(complete=complete, environment=Environment(**facts), cells=made), file
+    )
+    return file

@@ -1,0 +1,166 @@
+"""The gate and its waivers."""
+
+import json
+
+import pytest
+
+from product import ROOT, made_up
+
+A, B = "torchao/nf4/op/split", "bitsandbytes/nf4/op/split"
+WAIVER = '[[waiver]]\nid = "torchao/*"\nstatuses = ["error"]\nreason = "fix on its way"\n'
+
+
+@pytest.fixture
+def gate(cli, tmp_path):
+    def call(old, new, *flags, code, waivers=None, **facts):
+        baseline = made_up(tmp_path / "old.json", old)
+        results = made_up(tmp_path / "new.json", new, **facts)
+        if waivers is not None:
+            file = tmp_path / "waivers.toml"
+            file.write_bytes(waivers.encode() if isinstance(waivers, str) else waivers)
+            flags = *flags, "--waivers", file
+        return cli("gate", baseline, results, *flags, code=code)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code"),
+    [
+        *(
+            ("pass", new, 1)
+            for new in ("wrong", "error", "crash", "hang", "unsupported", "untested")
+        ),
+        *((old, "wrong", 1) for old in ("error", "crash", "hang", "unsupported")),
+        ("harness_error", "harness_error", 1),
+        ("pass", "pass", 0),
+        ("wrong", "wrong", 0),
+        ("wrong", "error", 0),
+        ("error", "pass", 0),
+    ],
+)
+def test_transitions(gate, old, new, code):
+    assert ("FAILED" if code else "passed") in gate({A: old}, {A: new}, code=code)
+
+
+@pytest.mark.parametrize("status", ["pass", "error"])
+def test_running_less_fails_unless_it_is_asked_for(gate, status):
+    old, new = {A: "pass", B: status}, {A: "pass"}
+    assert "missing" in gate(old, new, code=1)
+    assert "narrowed" in gate(old, new, "--backend", "torchao", code=0)
+    assert "torchao" in gate(old, new, "--only", "torchoa", code=2)
+
+
+def test_narrowing_does_not_hide_a_harness_error(gate):
+    assert B in gate({A: "pass"}, {A: "pass", B: "harness_error"}, "--only", "torchao", code=1)
+
+
+def test_an_empty_or_unfinished_run_fails(gate):
+    assert "empty" in gate({A: "error"}, {}, code=1)
+    assert "unfinished" in gate({A: "pass"}, {A: "pass"}, complete=False, code=1)
+    assert "baseline is empty" in gate({}, {A: "pass"}, code=2)
+
+
+def test_news_is_reported_and_strict_fails_on_new_passes(gate):
+    other = "torchao/nf4/op/to"
+    old = {A: "error", other: {"status": "error", "message": "KeyError: x"}}
+    new = {A: "pass", B: "error", other: {"status": "error", "message": "TypeError: y"}}
+    printed = gate(old, new, code=0, packages={"torch": "2.16.0"})
+    for part in ("New passes (1)", "New cells (1)", "cause changed (1)", "torch: 2.13.0 -> 2.16.0"):
+        assert part in printed
+    assert f"qfsdp-matrix run {A}" in gate(old, new, "--strict", code=1)
+
+
+@pytest.mark.parametrize("facts", [{"device": "cuda"}, {"model": "hf:other"}])
+def test_other_devices_and_models_are_refused(gate, facts):
+    assert "cannot compare" in gate({A: "pass"}, {A: "pass"}, code=2, **facts)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "says"),
+    [
+        (lambda text: text[:-20], "damaged"),
+        (lambda text: "[]", "damaged"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "newer"),
+        (lambda text: text.replace('"pass"', '"fine"'), "cells.0.status"),
+        (lambda text: text.replace(B, A), "appears twice"),
+    ],
+)
+def test_a_damaged_file_is_refused(cli, tmp_path, spoil, says):
+    good = made_up(tmp_path / "good.json", {A: "pass", B: "pass"})
+    (tmp_path / "bad.json").write_text(spoil(good.read_text()))
+    assert says in cli("gate", good, tmp_path / "bad.json", code=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_least_results_file_opens_however_it_was_saved(cli, tmp_path, encoding):
+    least = {
+        "format": 1,
+        "complete": True,
+        "environment": {"device": "cpu", "packages": {}},
+        "cells": [{"id": A, "status": "pass"}],
+    }
+    (tmp_path / "results.json").write_text(json.dumps(least), encoding=encoding)
+    assert "1 cells compared" in cli("gate", tmp_path, tmp_path)
+
+
+def test_a_waiver_excuses_only_its_cells_and_statuses(gate):
+    assert "fix on its way" in gate({A: "pass"}, {A: "error"}, waivers=WAIVER, code=0)
+    assert "matches no change" in gate({A: "pass"}, {A: "wrong"}, waivers=WAIVER, code=1)
+    assert "matches no cell" in gate({B: "pass"}, {B: "error"}, waivers=WAIVER, code=1)
+
+
+@pytest.mark.parametrize(
+    ("when", "code"),
+    [
+        ('cpu_has = "AVX2"', 0),
+        ('cpu_lacks = ["avx2"]', 1),
+        ('device = "cuda"', 1),
+        ('packages = { torch = ">=2.13" }', 0),
+        ('packages = { torch = "2.12.*" }', 1),
+    ],
+)
+def test_a_waiver_can_depend_on_the_environment(gate, when, code):
+    waivers = f"{WAIVER}when = {{ {when} }}\n"
+    printed = gate({A: "pass"}, {A: "error"}, waivers=waivers, cpu_features=["avx2"], code=code)
+    assert ("another environment" in printed) == bool(code)
+
+
+def test_a_waiver_saved_on_windows_works(gate):
+    typed = WAIVER.replace('["error"]', '"Error"').replace("\n", "\r\n").encode("utf-8-sig")
+    assert "Waived (1)" in gate({A: "pass"}, {A: "error"}, waivers=typed, code=0)
+
+
+@pytest.mark.parametrize(
+    ("waivers", "says"),
+    [
+        (WAIVER + WAIVER.replace("reason", "reson"), "line 8 (waiver 2): unknown key 'reson'"),
+        (WAIVER.replace("[[waiver]]", "[[waivers]]"), "line 1: unknown key 'waivers'"),
+        (WAIVER.replace("[[waiver]]", "[waiver]"), "double brackets"),
+        (WAIVER + "when = { cpu = 'x' }", "line 5 (waiver 1): unknown key 'cpu'"),
+        (WAIVER.replace('"error"', '"harness_error"'), "line 3"),
+        (WAIVER.replace("fix on its way", " "), "reason"),
+        (WAIVER.replace('"torchao/*"', "\u201ctorchao\u201d"), "straight quotes"),
+        (WAIVER.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_mistyped_waiver_is_an_error_with_its_place(gate, waivers, says):
+    assert says in gate({A: "pass"}, {A: "pass"}, waivers=waivers, code=2)
+
+
+def test_markdown_is_short_and_keeps_messages_inert(gate):
+    ids = [f"torchao/r{n}/op/split" for n in range(500)]
+    messages = (f"`<img src=x> @all {'z' * n}\n# heading" for n in range(500))
+    new = {i: {"status": "error", "message": m} for i, m in zip(ids, messages, strict=True)}
+    printed = gate(dict.fromkeys(ids, "pass"), new, "--format", "markdown", code=1)
+    assert len(printed) < 10_000
+    assert "now: `` `<img src=x> @all" in printed
+    assert "\n# heading" not in printed
+
+
+def test_the_gate_on_recorded_releases_of_bitsandbytes(cli):
+    old, new = ROOT / "reports/sweep/older.json", ROOT / "reports/baseline.json"
+    fsdp1 = "--only", "bitsandbytes/nf4_bf16_storage/fsdp1/before/base/w2/state_dict"
+    assert "absmax" in cli("gate", new, old, *fsdp1, code=1)
+    assert "New passes (1)" in cli("gate", old, new, *fsdp1)
+    assert "passed" in cli("gate", old, old, "--strict")

@@ -1,0 +1,48 @@
+"""The default profile on the pinned stack, with the outcomes that plain scripts have shown."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from product import ROOT, cells_in, run
+from qfsdp_cases.scenarios import SCENARIOS
+
+KNOWN = list(csv.DictReader(Path(__file__).with_name("data").joinpath("known_cells.csv").open()))
+
+
+# One check in each further scenario; the whole of them is the full profile's job.
+FURTHER = [
+    f"{recipe}/{scenario}/w*/backward"
+    for scenario in SCENARIOS
+    if scenario not in ("base", "flat_params")
+    for recipe in ("control/float_lora/fsdp2/after", "native/fp8/fsdp2/after")
+]
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("default")
+    run(folder, "*", *(row["id"] for row in KNOWN), *FURTHER)
+    return folder
+
+
+@pytest.mark.parametrize("row", KNOWN, ids=lambda row: row["id"])
+def test_known_cell(out, row):
+    cell = cells_in(out)[row["id"]]
+    assert cell.status == row["status"], cell
+    assert cell.stage == (row["stage"] or cell.stage)
+    assert row["message_has"] in cell.message
+
+
+def test_the_control_and_the_native_tensor_pass(out):
+    cells = [cell for cell in cells_in(out).values() if cell.backend in ("control", "native")]
+    assert len({cell.scenario for cell in cells}) == 19  # with the op cells, less flat_params
+    for cell in cells:
+        refusable = (cell.backend, cell.fsdp) == ("native", "fsdp1")
+        assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell
+
+
+def test_nothing_regressed_from_the_recorded_baseline(out, cli):
+    waivers = ROOT / "reports/waivers.toml"
+    assert "passed" in cli("gate", ROOT / "reports/baseline.json", out, "--waivers", waivers)

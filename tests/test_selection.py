@@ -1,0 +1,105 @@
+"""Which cells a command line selects, and what it says of one that is wrong."""
+
+import subprocess
+import sys
+
+import pytest
+
+from product import TOY, program
+
+NF4 = "torchao/nf4/fsdp2/before"
+
+
+@pytest.fixture
+def listed(cli):
+    return lambda *arguments: cli("list", *arguments).split()
+
+
+def test_profiles_nest(listed):
+    smoke, default, full = (set(listed("--profile", p)) for p in ("smoke", "default", "full"))
+    assert smoke < default < full
+    assert len({tuple(i.split("/")[:2]) for i in smoke}) == 5
+    assert len({tuple(i.split("/")[:2]) for i in default}) == 31
+
+
+def test_cells_that_cannot_apply_are_not_planned(listed):
+    full = "\n".join(listed("--profile", "full"))
+    assert "/after/warm/" in full
+    for absent in ("/before/warm/", "fsdp2/before/flat_params", "modelopt/int8/op", "hsdp/w2"):
+        assert absent not in full
+
+
+@pytest.mark.parametrize(
+    "cell", [f"{NF4}/moe/w2/reshard", f"{NF4}/base/w7/memory", "native/fp8/op/to"]
+)
+def test_a_whole_id_runs_under_any_profile(listed, cell):
+    assert listed(cell, "--profile", "smoke") == [cell]
+
+
+def test_a_prefix_ends_at_a_whole_name_if_it_can(listed):
+    assert {i.split("/")[1] for i in listed("modelopt/int8")} == {"int8"}
+    assert {i.split("/")[1] for i in listed("torchao/int8_w", "torchao/int8_d")} == {
+        "int8_weight_only",
+        "int8_dynamic",
+    }
+
+
+def test_axis_flags_repeat_and_replace_the_profiles_choice(listed):
+    flags = "--scenario uneven --scenario tied --check forward --fsdp fsdp2 --order before"
+    assert listed("--backend", "torchao", "--recipe", "nf4", *flags.split()) == [
+        f"{NF4}/uneven/w3/forward",
+        f"{NF4}/tied/w2/forward",
+    ]
+    assert all("/op/" in i for i in listed("--check", "op"))
+
+
+def test_an_adapter_runs_alone_unless_a_backend_is_named(listed):
+    assert {i.split("/")[0] for i in listed(*TOY)} == {"toy"}
+    both = listed(*TOY, "--backend", "toy", "--backend", "native")
+    assert {i.split("/")[0] for i in both} == {"toy", "native"}
+
+
+def test_a_split_deals_whole_cases_evenly(listed):
+    parts = [listed("--split", f"{k}/3") for k in (1, 2, 3)]
+    assert sorted(i for part in parts for i in part) == sorted(listed())
+    cases = [{i.rpartition("/")[0] for i in part} for part in parts]
+    assert sum(map(len, cases)) == len(set.union(*cases))
+    assert max(map(len, cases)) - min(map(len, cases)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ("--backend torchoa", "torchao"),
+        ("--recipe nf5", "nf4"),
+        ("--scenario mixed", "mixed_bf16"),
+        ("--check foward", "forward"),
+        ("torchao/fn4", "torchao/nf4"),
+        ("--scenario warm --order before", "no cell applies"),
+        ("--world-size 0", "from 1 to 1024"),
+        ("--split 3/2", "K/N"),
+        ("--timeout nan", "seconds"),
+        ("--layers 2", "--model"),
+        ("--adapter nowhere.py:Mine", "no file"),
+        (f"--adapter {TOY[1]}y", "Toy"),
+        (f"--adapter {TOY[1].replace(':Toy', ':Wrapped')}", "not a subclass"),
+    ],
+)
+def test_bad_usage_exits_2_and_writes_nothing(cli, tmp_path, arguments, says):
+    assert says in cli("run", *arguments.split(), "--out", tmp_path / "out", code=2)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["explain", "torchao/nf4"]])
+def test_torch_is_not_imported(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "qfsdp_matrix", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "argparse" in done.stderr
+    assert " torch" not in done.stderr
+
+
+def test_doctor_imports_each_backend_and_runs_the_control():
+    printed = program("doctor").stdout
+    assert "a step on 2 ranks: pass" in printed
+    assert "can run int8 nf4" in printed
+    assert "cannot run int4_weight_only: mslk is not installed" in printed

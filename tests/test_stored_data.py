@@ -1,0 +1,73 @@
+"""Results keep opening; records, journals and merges lose nothing."""
+
+from pathlib import Path
+
+import pytest
+
+from product import ROOT, TOY, cells_in, made_up, program, toy
+from qfsdp_matrix import results_file, waivers
+from qfsdp_matrix.output import Output
+
+DATA = Path(__file__).with_name("data")
+A, B = "torchao/nf4/op/split", "torchao/nf4/op/to"
+
+
+@pytest.mark.parametrize("name", ["results_format_1.json", "record_format_1.json"])
+def test_format_1_opens_whole(name):
+    results = results_file.load(DATA / name)
+    cells = {cell.id: cell for cell in results.cells}
+    assert results.complete
+    assert results.environment.packages["torchao"] == "0.18.0"
+    assert cells["torchao/nf4/fsdp2/before/base/w2/memory"].metrics["bytes_gathered"] > 0
+    error = cells["torchao/int8_dynamic/fsdp2/before/base/w2/forward"]
+    assert (error.status, error.stage, error.rank) == ("error", "shard", 0)
+    assert "aten.split" in error.message
+    assert "fully_shard" in error.traceback
+
+
+def test_every_recorded_file_opens():
+    runs = [results_file.load(file) for file in (ROOT / "reports").rglob("*.json")]
+    assert runs and all(run.complete for run in runs)
+    assert not [cell.id for run in runs for cell in run.cells if cell.status == "harness_error"]
+    assert waivers.load(ROOT / "reports/waivers.toml")
+
+
+def test_a_record_is_the_same_when_it_is_recorded_again(cli, tmp_path):
+    cli("report", ROOT / "reports/baseline.json", "--format", "record", "--out", tmp_path)
+    assert (tmp_path / "record.json").read_text() == (ROOT / "reports/baseline.json").read_text()
+
+
+def test_a_journal_cut_off_by_a_kill_keeps_its_whole_lines(tmp_path):
+    made_up(tmp_path / "results.json", {A: "pass"}, complete=False)
+    (tmp_path / "cells.jsonl").write_text(f'{{"id": "{B}", "status": "wrong"}}\n{{"id": "torch')
+    assert list(cells_in(tmp_path)) == [A, B]
+
+
+def test_two_runs_cannot_share_a_folder(cli, tmp_path):
+    part = made_up(tmp_path / "part.json", {A: "pass"})
+    with Output(tmp_path / "out"):
+        assert "another run" in cli("merge", part, "--out", tmp_path / "out", code=2)
+
+
+def test_a_split_run_merges_and_is_unfinished_without_a_part(cli, tmp_path):
+    cells = toy("needs_a_package"), toy("needs_a_package", setup="fsdp1/after/base")
+    for part in (1, 2):
+        program("run", *cells, *TOY, "--split", f"{part}/2", "--out", tmp_path / str(part))
+    assert "2/2 missing" in cli("merge", tmp_path / "1", "--out", tmp_path / "all")
+    assert not results_file.load(tmp_path / "all").complete
+    cli("merge", tmp_path / "all", tmp_path / "2", "--out", tmp_path / "all")
+    assert results_file.load(tmp_path / "all").complete
+    assert set(cells_in(tmp_path / "all")) == set(cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "facts", "says"),
+    [
+        ({A: "wrong"}, {}, "conflict"),
+        ({B: "pass"}, {"packages": {"torch": "2.11"}}, "2.13.0 -> 2.11"),
+    ],
+)
+def test_merge_refuses(cli, tmp_path, cells, facts, says):
+    parts = made_up(tmp_path / "a.json", {A: "pass"}), made_up(tmp_path / "b.json", cells, **facts)
+    assert says in cli("merge", *parts, "--out", tmp_path / "out", code=2)
+    assert not (tmp_path / "out").exists()
