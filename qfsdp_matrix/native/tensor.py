@@ -137,7 +137,7 @@ class RowwiseTensor(Tensor):
     # After a graph break, Dynamo would otherwise try to compile the handlers as model code.
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         handler = _HANDLERS.get(op) or _HANDLERS.get(op.overloadpacket)
         if handler is not None:
