@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def _quantize(model: nn.Module, recipe: Recipe, for_fsdp1: bool) -> nn.Module:
     from qfsdp_matrix.native import quantize_
 
-    kind = recipe.name.removesuffix("_training")
+    kind: Literal["int8", "fp8"] = "fp8" if recipe.name.startswith("fp8") else "int8"
     quantize_(model, kind, training=recipe.trainable, for_fsdp1=for_fsdp1)
     return model
 

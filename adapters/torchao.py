@@ -15,34 +15,29 @@ _FP8_GPU = (8, 9)
 
 
 def _config(name: str) -> Any:
+    import torch
     import torchao.quantization as q
     from torchao.prototype.quantized_training import int8_weight_only_quantized_training
     from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
-    def intx() -> Any:
-        import torch
-
-        return q.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=q.PerGroup(32))
-
-    def qat() -> Any:
-        import torch
-
-        return QATConfig(
-            activation_config=IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False),
-            weight_config=IntxFakeQuantizeConfig(torch.int4, group_size=32),
-            step="prepare",
-        )
-
-    return {
+    int4 = torch.int4  # type: ignore[attr-defined]
+    configs: dict[str, Callable[[], Any]] = {
         "int8_weight_only": q.Int8WeightOnlyConfig,
         "int8_dynamic": q.Int8DynamicActivationInt8WeightConfig,
         "float8_weight_only": q.Float8WeightOnlyConfig,
         "float8_dynamic": q.Float8DynamicActivationFloat8WeightConfig,
         "int4_weight_only": q.Int4WeightOnlyConfig,
-        "intx_weight_only": intx,
+        "intx_weight_only": lambda: q.IntxWeightOnlyConfig(
+            weight_dtype=int4, granularity=q.PerGroup(32)
+        ),
         "int8_training": int8_weight_only_quantized_training,
-        "qat": qat,
-    }[name]()
+        "qat": lambda: QATConfig(
+            activation_config=IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False),
+            weight_config=IntxFakeQuantizeConfig(int4, group_size=32),
+            step="prepare",
+        ),
+    }
+    return configs[name]()
 
 
 def _nf4(model: nn.Module) -> nn.Module:

@@ -83,8 +83,8 @@ def main() -> int:
     runs = {launcher: launched(launcher, 10 * few) for launcher in ("fork", "pool")}
     times = {"spawn": launched("spawn", 2)[0], **{name: run[0] for name, run in runs.items()}}
     cost = {name: statistics.median(t) for name, t in (times | {"bare": bare(10 * few)}).items()}
-    for name, seconds in cost.items():
-        print(f"{name:<6}{seconds:8.3f} s for one more case (median)")
+    for name, median in cost.items():
+        print(f"{name:<6}{median:8.3f} s for one more case (median)")
 
     ratios = [
         ("fork / spawn", cost["fork"] / cost["spawn"], 1 / 40),

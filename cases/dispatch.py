@@ -22,30 +22,30 @@ class Recorder(Tensor):
     """A float weight that supports every op, and notes each call."""
 
     calls: ClassVar[list[tuple[Any, Any, Any, Any]]] = []
-    inner: Tensor
+    floats: Tensor
     __torch_function__ = torch_private.disabled_torch_function
 
-    def __new__(cls, inner: Tensor) -> "Recorder":
-        self: Recorder = torch_private.wrapper_like(cls, inner)
-        self.inner = inner
+    def __new__(cls, floats: Tensor) -> "Recorder":
+        self: Recorder = torch_private.wrapper_like(cls, floats)
+        self.floats = floats
         return self
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        plain_args, plain_kwargs = tree_map_only(cls, lambda t: t.inner, (args, kwargs or {}))
+        plain_args, plain_kwargs = tree_map_only(cls, lambda t: t.floats, (args, kwargs or {}))
         result = tree_map_only(Tensor, cls, op(*plain_args, **plain_kwargs))
         cls.calls.append((op, args, kwargs or {}, result))
         return result
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["floats"], None
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], *_: Any) -> "Recorder":
-        return Recorder(parts["inner"])
+        return Recorder(parts["floats"])
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor], None]:
-        return (self.inner,), None
+        return (self.floats,), None
 
     def fsdp_post_all_gather(self, outputs: tuple[Tensor], *_: Any, out: Any = None) -> Any:
         return None if out is not None else (Recorder(outputs[0]), outputs)

@@ -59,17 +59,14 @@ def _wrapped(label: str, text: str) -> str:
     if label in ("rerun", "upstream"):  # to be copied whole
         return f"  {label + ':':<14}{one_line(text, 1000)}"
     first = f"  {label + ':':<14}" if label else ""
-    options = {"break_long_words": False, "break_on_hyphens": False}
-    return "\n".join(
-        textwrap.fill(
-            line,
-            100,
-            initial_indent=" " * 16 if i else first,
-            subsequent_indent=" " * 16,
-            **options,
-        )  # type: ignore[arg-type]
-        for i, line in enumerate(printable(text).splitlines())
+    wrapper = textwrap.TextWrapper(
+        100, first, " " * 16, break_long_words=False, break_on_hyphens=False
     )
+    lines = []
+    for line in printable(text).splitlines():
+        lines += wrapper.wrap(line)
+        wrapper.initial_indent = wrapper.subsequent_indent
+    return "\n".join(lines)
 
 
 def _read(name: str) -> str:

@@ -42,7 +42,7 @@ def render(verdict: Verdict, markdown: bool) -> str:
 def _sections(verdict: Verdict, quote: Quote) -> Iterator[tuple[str, list[list[str]]]]:
     groups: dict[str, dict[object, list[Change]]] = {name: defaultdict(list) for name in _SECTIONS}
     for change in verdict.changes:
-        section = "waived" if change.waiver else change.kind
+        section: str = "waived" if change.waiver else change.kind
         # A new pass belongs to the finding that it ends.
         cell = change.old if change.kind == "new_pass" else change.new
         finding = cell and (cell.finding or signature(cell))

@@ -26,6 +26,7 @@ def merge(parts: dict[Path, Results]) -> Results:
                     f"the parts conflict: {cell.id} is {cell.status} in {path},"
                     f" and {other.status} in an earlier part"
                 )
+    plan: str | None
     plans = {part.run.plan for part in parts.values()}
     if (
         len(plans) == 1

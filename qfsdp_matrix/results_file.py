@@ -77,7 +77,7 @@ def save_record(results: Results, file: Path) -> None:
         case = cell.id.rpartition("/")[0]
         cases.setdefault(case, {})[cell.check] = [entry, metrics] if metrics else entry
     stacks = {f.signature: f.example.traceback for f in findings(results.cells)}
-    tables = {"cases": cases, "outcomes": outcomes, "tracebacks": stacks}
+    tables: dict[str, dict[str, Any]] = {"cases": cases, "outcomes": outcomes, "tracebacks": stacks}
     blocks = {
         name: _block("{}", (f"{json.dumps(k)}: {json.dumps(table[k])}" for k in sorted(table)))
         for name, table in tables.items()

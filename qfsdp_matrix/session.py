@@ -3,7 +3,7 @@
 import hashlib
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import date
@@ -126,7 +126,7 @@ class Session:
         )
         return Results(complete=False, environment=self.environment, run=run, cells=[])
 
-    def cells(self, todo: plan.Plan) -> Iterator[Cell]:
+    def cells(self, todo: plan.Plan) -> Generator[Cell, None, None]:
         return schedule.execute(todo, self.site, self.matrix.suite, self.judge, self.gpu_sets)
 
     @contextmanager

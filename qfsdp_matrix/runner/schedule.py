@@ -4,7 +4,7 @@ import multiprocessing
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 from qfsdp_matrix.ids import Case
 from qfsdp_matrix.plan import Plan
@@ -41,7 +41,7 @@ class _Backlog:
 
 def execute(
     plan: Plan, site: Site, suite: Suite, judge: Judge, gpu_sets: Sequence[Sequence[str]]
-) -> Iterator[Cell]:
+) -> Generator[Cell, None, None]:
     """Cells as they finish, from one worker for each set of GPUs. Closing it ends every rank."""
     backlog = _Backlog(plan)
     finished: queue.SimpleQueue[Cell | BaseException | None] = queue.SimpleQueue()

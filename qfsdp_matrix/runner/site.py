@@ -26,7 +26,8 @@ class Rendezvous:
         listener = socket.create_server((address, 0), backlog=1024)
         self.address: tuple[str, int] = listener.getsockname()
         self._store = dist.TCPStore(
-            *self.address,
+            self.address[0],
+            self.address[1],
             is_master=True,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
