@@ -4,8 +4,8 @@ Each step starts from the reference's weights. Otherwise a last-bit difference a
 flips a rounding in the next, and a right model drifts away.
 """
 
+import statistics
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ _TOO_NOISY = 0.9  # at 1, a step that did nothing would pass
 
 @dataclass
 class Training:
-    options: dict[str, dict[str, Any]]
+    options: list[dict[str, float]] = field(default_factory=list)
     starts: list[dict[str, Tensor]] = field(default_factory=list)
     updates: list[dict[str, Tensor]] = field(default_factory=list)
     noise: list[dict[str, float]] = field(default_factory=list)
@@ -33,18 +33,24 @@ class Training:
     """Frozen parameters that changed."""
 
 
-def _options(subject: Subject) -> dict[str, dict[str, Any]]:
-    weight = tensors.rms(subject.weights().values())
-    gradients = subject.gradients().values()
-    # Sized for the matrix with the weakest gradient, as long as the others stay in range.
-    weakest = min((tensors.rms([g]) for g in gradients if g.ndim > 1), default=0.0)
-    gradient = max(weakest, tensors.rms(gradients) / 4) or 1.0
+def _options(
+    kind: str, weights: dict[str, Tensor], gradients: dict[str, Tensor]
+) -> dict[str, float]:
+    """Sized anew for each step, since steps this long change the gradients' scale."""
+
+    def sizes(named: dict[str, Tensor]) -> list[float]:
+        return [tensors.rms([t]) for t in named.values() if t.ndim > 1] or [
+            tensors.rms(named.values())
+        ]
+
+    weight = statistics.median(sizes(weights))
+    # For the matrix with the weakest gradient, as long as the others stay in range.
+    gradient = max(min(sizes(gradients)), tensors.rms(gradients.values()) / 4) or 1.0
+    if kind == "SGD":
+        return {"lr": _STRIDE * weight / gradient}
     # With its usual epsilon, AdamW's first step is the sign of the gradient: unstable near zero,
     # and blind to the gradient's size.
-    return {
-        "SGD": {"lr": _STRIDE * weight / gradient},
-        "AdamW": {"lr": 3 * _STRIDE * weight, "eps": gradient / 2},
-    }
+    return {"lr": 3 * _STRIDE * weight, "eps": gradient / 2}
 
 
 def _frozen(subject: Subject) -> dict[str, dict[str, Tensor]]:
@@ -52,7 +58,7 @@ def _frozen(subject: Subject) -> dict[str, dict[str, Tensor]]:
 
 
 def _train(trial: Trial, subject: Subject, guide: Training | None, seed: int = 0) -> Training:
-    run = Training(guide.options if guide else {})
+    run = Training()
     optimizers, frozen = {}, {}
     ends: dict[str, Tensor] = {}
     # Users make the optimizer before the first forward, from the parameters as they are then.
@@ -66,10 +72,13 @@ def _train(trial: Trial, subject: Subject, guide: Training | None, seed: int = 0
         known = guide.starts[step] if guide and step and not guide.noise else None
         run.starts.append(start := known or subject.weights())
         if step == 0:
-            run.options, frozen = run.options or _options(subject), _frozen(subject)
+            frozen = _frozen(subject)
+        options = guide.options[step] if guide else _options(kind, start, subject.gradients())
+        run.options.append(options)
         if kind not in optimizers:
             make = trial.adapter.optimizer(kind, trial.recipe)
-            optimizers[kind] = make(trainable, **run.options[kind])
+            optimizers[kind] = make(trainable, **options)
+        optimizers[kind].param_groups[0].update(options)
         optimizers[kind].step()
         ends = subject.weights()
         moved = [n for n in start if n in ends and ends[n].shape == start[n].shape]
