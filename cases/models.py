@@ -20,8 +20,7 @@ class Blueprint:
 
 def features(width: int) -> Callable[[torch.Generator, int], Tensor]:
     def sample(generator: torch.Generator, rank: int) -> Tensor:
-        # Each rank has its own loud features, so calibration that ignores its peers cannot
-        # agree with them by luck.
+        # Outliers, as in a language model's activations, and others on each rank.
         loud = torch.arange(width) % 5 == rank % 5
         return torch.randn(TOKENS, width, generator=generator) * torch.where(
             loud, 8.0 + rank % 3, 1

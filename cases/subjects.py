@@ -67,7 +67,11 @@ class Subject:
         with torch.no_grad():
             for source in self.sources:
                 for index in range(CALIBRATION_BATCHES):
-                    self._forward(model, self.input(source, ("calibration", index)))
+                    batch = self.input(source, ("calibration", index))
+                    # Odd ranks see no outliers. A calibration that ignores its peers then cannot
+                    # agree with them by luck.
+                    quiet = source % 2 and batch.is_floating_point()
+                    self._forward(model, batch.tanh() if quiet else batch)
         reshard(model)
 
     def backward(self, index: object) -> dict[int, Tensor | None]:

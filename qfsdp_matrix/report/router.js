@@ -1,7 +1,7 @@
 // Draws the view that the address names.
 const VIEWS = new Map([
   ["", ["Matrix", matrixView]], ["findings", ["Findings", findingsView]], ["ops", ["Ops", opsView]],
-  ["memory", ["Memory and error", memoryView]], ["releases", ["Releases", releasesView]],
+  ["memory", ["Memory", memoryView]], ["releases", ["Releases", releasesView]],
 ]);
 
 function view(path) {
