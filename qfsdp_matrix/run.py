@@ -14,7 +14,8 @@ from qfsdp_matrix.settings import Execution, Selection
 
 
 def run(selection: Selection, execution: Execution, folder: Path, resume: bool) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI and Slurm ask to stop
+    for stop in (signal.SIGINT, signal.SIGTERM):  # the second is how CI and Slurm ask
+        signal.signal(stop, signal.default_int_handler)
     if resume and selection == Selection():
         selection = output.saved_selection(folder) or selection
     selection = with_absolute_paths(selection)
