@@ -5,6 +5,7 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -120,16 +121,17 @@ def _matching(paste: str, run: Results) -> list[Finding]:
     # Joined, for a message that a terminal or a mail program wrapped.
     text = " ".join(" ".join(kept).split())
     normal = " ".join(" ".join(normalize(line, 2000) for line in kept).split())
+    worded = cache(lambda pattern: bool(pattern and re.search(pattern, text)))
     found = []
     for finding in findings(run.cells):
         cell = finding.example
         if cell.status not in LOUD | {"unsupported"}:
             continue
         phrase = normalize(cell.message.partition(": ")[2] or cell.message).partition(". ")[0]
-        note = note_for(cell)
-        if (len(phrase) >= _SHORTEST_PHRASE and phrase in normal) or (
-            note and note.pasted and re.search(note.pasted, text)
-        ):
+        # A note that knows this very wording also knows which recipes it comes from.
+        if known := [c for c in finding.cells if (note := note_for(c)) and worded(note.pasted)]:
+            found.append(Finding(finding.signature, known))
+        elif len(phrase) >= _SHORTEST_PHRASE and phrase in normal:
             found.append(finding)
     # A traceback that names a library is about that library, if any finding of it fits.
     found = [f for f in found if f.example.backend in text] or found

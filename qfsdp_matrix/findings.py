@@ -66,7 +66,7 @@ class Finding:
 def findings(cells: Iterable[Cell]) -> list[Finding]:
     """The worst status first and, within it, the finding with most cells."""
     groups = defaultdict(list)
-    for cell in sorted(cells, key=lambda cell: cell.scenario != "base"):
+    for cell in sorted(cells, key=lambda cell: (cell.scenario != "base", cell.order == "after")):
         if cell.status != "pass":
             groups[cell.finding or signature(cell)].append(cell)
     return sorted(

@@ -41,7 +41,7 @@ def first_finding(printed):
         (
             "[rank0]: RuntimeError: max(): Expected reduction dim to be specified for\n"
             "[rank0]: input.numel() == 0. Specify the reduction dim with the 'dim' argument.",
-            ("torchao/float8_training", "/moe/", "it fails too"),
+            ("float8_training", "/moe/", "it fails too"),
         ),
         (
             "ValueError: Input shape has changed from torch.Size([1048576]) to"

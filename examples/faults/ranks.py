@@ -41,7 +41,9 @@ def fsdp2(model: Any, **options: Any) -> Any:
 
 def fsdp1(model: Any, use_orig_params: bool = True, **options: Any) -> Any:
     cpu = torch.device("cpu")
-    return FullyShardedDataParallel(model, device_id=cpu, use_orig_params=use_orig_params, **options)
+    return FullyShardedDataParallel(
+        model, device_id=cpu, use_orig_params=use_orig_params, **options
+    )
 
 
 def _rank(show: Callable[[Join], str], rank: int, size: int, folder: str) -> None:
@@ -68,7 +70,9 @@ def main(demonstrations: dict[Callable[[Join], str], int]) -> None:
     for show, size in demonstrations.items():
         if show.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
-                ranks = [fork.Process(target=_rank, args=(show, r, size, folder)) for r in range(size)]
+                ranks = [
+                    fork.Process(target=_rank, args=(show, r, size, folder)) for r in range(size)
+                ]
                 for rank in ranks:
                     rank.start()
                 for rank in ranks:

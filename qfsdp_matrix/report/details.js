@@ -58,7 +58,8 @@ function cellView(cell) {
 }
 
 function findingsOf(cells) {
-  const failed = cells.filter((cell) => outcome(cell).finding).sort((a, b) => (b.scenario === "base") - (a.scenario === "base"));
+  const unusual = (cell) => 2 * (cell.scenario !== "base") + cell.id.includes("/after/");
+  const failed = cells.filter((cell) => outcome(cell).finding).sort((a, b) => unusual(a) - unusual(b));
   const rank = (own) => severity(outcome(own[0]).status);
   return [...groupBy(failed, (cell) => outcome(cell).finding).values()].sort((a, b) => rank(a) - rank(b) || b.length - a.length);
 }
