@@ -31,6 +31,8 @@ _CONDUITS = (
     "torch/utils/_contextlib.py",
     "torch/_ops.py",
     "torch/_library/",
+    "torch/_compile.py",
+    "torch/_dynamo/eval_frame.py",
 )
 _MESSAGE_LIMIT = 1500
 
