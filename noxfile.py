@@ -110,9 +110,9 @@ def sweep(session: nox.Session, stack: str) -> None:
     if session.venv_backend == "none":
         session.error("sweep installs other versions, so it needs its own environment")
     names = "torch", *DISTRIBUTIONS.values()
-    # modelopt 0.47 imports requests without asking for it.
+    undeclared = "requests", "huggingface_hub"  # modelopt 0.47 imports these without asking
     session.install(
-        ".", "requests", *(f"{n}=={v}" for n, v in zip(names, STACKS[stack], strict=True))
+        ".", *undeclared, *(f"{n}=={v}" for n, v in zip(names, STACKS[stack], strict=True))
     )
     record(session, Path(f"reports/sweep/{stack}.json"), "--device", "cpu", *session.posargs)
     shutil.rmtree(session.virtualenv.location)  # each takes about 6 GB
