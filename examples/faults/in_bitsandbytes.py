@@ -47,7 +47,8 @@ def eval_breaks_after_one_call(join: Join) -> str:
     expected = nf4(storage=torch.bfloat16).eval()(x)
     join()
     models = {shard.__name__: shard(nf4(storage=torch.bfloat16)).eval() for shard in (fsdp1, fsdp2)}
-    return f"errors of three calls: { {n: [gap(m(x), expected) for _ in range(3)] for n, m in models.items()} }"
+    errors = {name: [gap(model(x), expected) for _ in range(3)] for name, model in models.items()}
+    return f"errors of three calls: {errors}"
 
 
 def policy_casts_packed_bytes(join: Join) -> str:

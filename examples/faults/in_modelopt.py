@@ -47,11 +47,13 @@ def tensor_parallel_mixes_scales(join: Join) -> str:
     reference = quantized(net())
     join()
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    model = parallelize_module(net(), mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    model = net()
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     fully_shard(model, mesh=mesh["dp"])
     quantized(model)
     shapes = [list(m[0].weight_quantizer.amax.shape) for m in (model, reference)]
-    return f"off by {gap(model(batch()), reference(batch()))}; scales of shape {shapes[0]}, not {shapes[1]}"
+    error = gap(model(batch()), reference(batch()))
+    return f"off by {error}; scales of shape {shapes[0]}, not {shapes[1]}"
 
 
 def ops_drop_the_quantization(join: Join) -> str:

@@ -10,7 +10,8 @@ def fsdp1_thaws_parallel_weights(join: Join) -> str:
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     model = parallelize_module(net().requires_grad_(False), mesh["tp"], {"0": ColwiseParallel()})
     model = fsdp1(model, device_mesh=mesh["dp"])
-    return f"all were frozen; now trainable: {[n for n, p in model.module.named_parameters() if p.requires_grad]}"
+    thawed = [name for name, p in model.module.named_parameters() if p.requires_grad]
+    return f"all were frozen; now trainable: {thawed}"
 
 
 if __name__ == "__main__":

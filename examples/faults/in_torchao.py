@@ -41,8 +41,8 @@ def warm_model_stays_float(join: Join) -> str:
 
 def state_dict_holds_one_shard(join: Join) -> str:
     join()
-    int8 = get_model_state_dict(quantized(fsdp2(net())), options=FULL)["0.weight"]
-    fp8 = get_model_state_dict(float8(fsdp2(net())), options=FULL)["0.weight"]
+    int8: Any = get_model_state_dict(quantized(fsdp2(net())), options=FULL)["0.weight"]
+    fp8: Any = get_model_state_dict(float8(fsdp2(net())), options=FULL)["0.weight"]
     return f"of 256 rows, this rank has {[len(t.to_local()) for t in (int8.qdata, fp8._tensor)]}"
 
 
@@ -87,14 +87,17 @@ def ops_give_other_results(join: Join) -> str:
     experts = nn.Linear(128, 64)
     experts.weight = nn.Parameter(torch.randn(4, 64, 128) * torch.rand(4, 64, 1))
     fp8 = quantized(experts, Float8WeightOnlyConfig).weight
+    cloned = gap(nf4.clone().get_original_weight(), nf4.get_original_weight())
+    zeros = nf4.new_zeros((128, 128)).get_original_weight()
+    reshaped = gap(fp8.reshape(-1, 128).dequantize(), fp8.dequantize().flatten(0, 1))
     return "; ".join(
         [
             f"int8 to(bfloat16) is {int8.to(torch.bfloat16).dtype}",
             f"NF4 to(bfloat16) is a {type(nf4.to(torch.bfloat16)).__name__}",
-            f"NF4 clone() is off by {gap(nf4.clone().get_original_weight(), nf4.get_original_weight())}",
-            f"NF4 new_zeros() holds {nf4.new_zeros((128, 128)).get_original_weight().abs().max():.2g}",
-            f"float8 reshape() is off by {gap(fp8.reshape(-1, 128).dequantize(), fp8.dequantize().flatten(0, 1))}",
-            f"int8 training reshape(2, 128, 128) has shape {list(training.reshape(2, 128, 128).shape)}",
+            f"NF4 clone() is off by {cloned}",
+            f"NF4 new_zeros() holds {zeros.abs().max():.2g}",
+            f"float8 reshape() is off by {reshaped}",
+            f"int8 training reshape(2, 128, 128) is {list(training.reshape(2, 128, 128).shape)}",
             f"float8 all-gather cat() is a {type(torch.cat([gathered, gathered])).__name__}",
         ]
     )
