@@ -18,6 +18,13 @@ def own_bytes(tensor: Tensor) -> int:
     return sum(leaf.nbytes for leaf in tensors.leaves(tensor).values())
 
 
+def release_gathered(model: nn.Module) -> None:
+    """Free the root unit, which either FSDP keeps gathered after a forward with no backward."""
+    reshard(model)
+    for buffer in torch_private.fsdp1_gather_buffers(model):
+        buffer.untyped_storage().resize_(0)
+
+
 def held_bytes(model: nn.Module) -> int:
     """Every storage that can be reached from the model at rest, each counted once.
 

@@ -43,6 +43,13 @@ def test_the_control_and_the_native_tensor_pass(out):
         assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell
 
 
+def test_the_control_gathers_as_much_as_float_in_either_order(out):
+    cells = [c for c in cells_in(out).values() if (c.backend, c.check) == ("control", "memory")]
+    assert len(cells) == 8
+    for cell in cells:
+        assert cell.metrics["bytes_gathered"] == cell.metrics["float_bytes_gathered"] > 0, cell
+
+
 def test_nothing_regressed_from_the_recorded_baseline(out, cli):
     waivers = ROOT / "reports/waivers.toml"
     assert "passed" in cli("gate", ROOT / "reports/baseline.json", out, "--waivers", waivers)

@@ -24,6 +24,7 @@ class Footprint(NamedTuple):
 
 def _measure(subject: Subject) -> Footprint:
     parameters = {name: storage.own_bytes(p) for name, p in subject.parameters().items()}
+    storage.release_gathered(subject.model)  # or one that was calibrated would seem to gather less
     # After a forward, so that whatever the first one caches is counted.
     with torch.no_grad(), storage.GatherCounter() as counter:
         subject.output(subject.sources[0], 0)
