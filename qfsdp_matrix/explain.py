@@ -14,8 +14,8 @@ from qfsdp_matrix.errors import UsageError, unknown
 from qfsdp_matrix.findings import Finding, findings, normalize, rerun_command, symptom
 from qfsdp_matrix.nearest import Neighbours
 from qfsdp_matrix.notes import note_for
-from qfsdp_matrix.report.text import one_line, printable, stack_line
-from qfsdp_matrix.results import LOUD, WORST_FIRST, Cell, Results
+from qfsdp_matrix.report.text import device_name, one_line, printable, stack_line
+from qfsdp_matrix.results import LOUD, RED, WORST_FIRST, Cell, Results
 
 MAX_PASTE_BYTES = 8 * 2**20
 _RECORDED = Path(__file__).with_name("recorded")
@@ -41,7 +41,8 @@ def explain(prefix: str | None, error_file: str | None, paths: Sequence[Path]) -
         )
     else:
         run, cells = _selected(prefix or "", runs)
-        found, heading = findings(cells), _tally(prefix or "", cells)
+        found = findings(cells)
+        heading = "\n".join([_tally(prefix or "", cells), *_red_elsewhere(cells, runs)])
     source = "these results" if paths else "the recorded run"
     print(printable(f"From {source} of {run.run.date or 'unknown date'}. {stack_line(run)}"))
     if heading:
@@ -169,9 +170,24 @@ def _versions(cell: Cell, runs: Sequence[Results]) -> Iterator[tuple[str, str]]:
     for run in runs:
         other = next((c for c in run.cells if c.id == cell.id and c.status != "untested"), None)
         if other:
-            packages = run.environment.packages.items()
-            names = [f"{n} {v}" for n, v in packages if n == "torch" or cell.backend in n]
             label = "affected" if symptom(other)[:2] == symptom(cell)[:2] else "other fault"
-            stack = f"{', '.join(names)} ({run.environment.device})"
-            stacks["passes on" if other.status == "pass" else label][stack] = None
+            stacks["passes on" if other.status == "pass" else label][_stack(cell, run)] = None
     yield from ((label, "\n".join(found)) for label, found in stacks.items() if found)
+
+
+def _stack(cell: Cell, run: Results) -> str:
+    packages = run.environment.packages.items()
+    names = [f"{n} {v}" for n, v in packages if n == "torch" or cell.backend in n]
+    return f"{', '.join(names)}; {device_name(run.environment)}"
+
+
+def _red_elsewhere(cells: list[Cell], runs: Sequence[Results]) -> list[str]:
+    """A cell that passed here may not pass on the reader's stack."""
+    passed = {cell.id for cell in cells if cell.status == "pass"}
+    lines = []
+    for run in runs:
+        if red := [cell for cell in run.cells if cell.id in passed and cell.status in RED]:
+            worst = min(red, key=lambda cell: WORST_FIRST.index(cell.status))
+            more = f" and {len(red) - 1} more" if red[1:] else ""
+            lines.append(f"  {_stack(worst, run)}\n    {worst.status}: {worst.id}{more}")
+    return ["Passed here, and failed in another run:", *lines] if lines else []

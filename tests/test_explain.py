@@ -88,6 +88,14 @@ def test_a_prefix_gives_its_findings_and_the_versions_that_differ(cli):
     assert "bitsandbytes/nf4" in cli("explain", "bitsandbytes/fn4", code=2)
 
 
+def test_a_pass_that_another_stack_or_processor_fails_is_not_left_at_that(cli, tmp_path):
+    cell = "mine/int8/fsdp2/before/base/w2/inference"
+    here = made_up(tmp_path / "a", {cell: "pass"})
+    there = made_up(tmp_path / "b", {cell: "wrong"}, cpu_features=["avx512_bf16"])
+    printed = cli("explain", cell, "--results", here, "--results", there)
+    assert f"CPU only with AVX512-BF16\n    wrong: {cell}" in printed
+
+
 def test_the_nearest_set_up_has_a_right_forward(cli, tmp_path):
     cells = {
         "mine/int8/fsdp1/before/base/w2/memory": {"status": "error", "message": "KeyError: 1"},

@@ -11,7 +11,7 @@ from qfsdp_matrix.findings import findings, rerun_command
 from qfsdp_matrix.nearest import Neighbours
 from qfsdp_matrix.notes import note_for
 from qfsdp_matrix.report import pivot
-from qfsdp_matrix.report.text import stack_line
+from qfsdp_matrix.report.text import device_name, stack_line
 from qfsdp_matrix.results import Results
 
 _TEMPLATES = jinja2.Environment(
@@ -72,6 +72,7 @@ def _data(runs: Sequence[Results]) -> dict[str, Any]:
         described.append(
             {
                 "environment": run.environment.model_dump(mode="json"),
+                "device": device_name(run.environment),
                 "stack": stack_line(run),
                 "date": run.run.date,
                 "complete": run.complete,

@@ -32,15 +32,14 @@ function releasesView() {
         paged(cells, (cell) => h("li", null, h("a", { href: address(cell.id, { run: to }) }, cell.id)), "ul", 20)));
   };
   const packages = [...new Set(DATA.runs.flatMap((run) => Object.keys(run.environment.packages)))].filter((name) => name !== "qfsdp-matrix");
-  const device = (run) => (run.environment.device === "cuda" ? "GPU" : "CPU");
   return [
     title, soft("A cell's own page shows the versions that it passed in."),
     table("Runs", "", ["Run", ...packages, "Date"], DATA.runs.map((run, index) => [
-      h("a", { href: address("", { run: String(index) }) }, `${index + 1}: ${device(run)}`),
+      h("a", { href: address("", { run: String(index) }) }, `${index + 1}: ${run.device}`),
       ...packages.map((name) => run.environment.packages[name] ?? "none"), run.date ?? "none"])),
     h("h2", null, "What changed"),
     h("div", { class: "filters" }, choice("From", "from", runOptions(), from), choice("To", "to", runOptions(), to), searchBox("bitsandbytes")),
-    device(old) !== device(now) && h("p", { class: "alarm" }, "One run is on a CPU and the other on a GPU, so a change may be the device's doing."),
+    old.device !== now.device && h("p", { class: "alarm" }, `A change may be the device's doing: one run is on ${old.device}, and the other on ${now.device}.`),
     h("p", { role: "status" }, `${plural(changed.length, "cell")} changed status, of the ${both.length.toLocaleString("en")} in both runs.`),
     paged(groups, card),
   ];

@@ -2,7 +2,7 @@
 
 import re
 
-from qfsdp_matrix.results import Results
+from qfsdp_matrix.results import Environment, Results
 
 
 def printable(text: str) -> str:
@@ -22,12 +22,17 @@ def code(text: str, limit: int = 200) -> str:
     return f"{fence} {line} {fence}" if "`" in line or not line else f"`{line}`"
 
 
+def device_name(environment: Environment) -> str:
+    if environment.device != "cuda":
+        # Statuses are known to turn on this feature, which must not be taken for a release's doing.
+        return "CPU only" + " with AVX512-BF16" * ("avx512_bf16" in environment.cpu_features)
+    shared = ", two ranks on one GPU" if environment.ranks_per_gpu == 2 else ""
+    return f"GPU ({environment.gpu or 'CUDA'}){shared}"
+
+
 def stack_line(results: Results) -> str:
     """The device first, so that a CPU result never reads as a GPU one."""
     environment = results.environment
-    device = f"GPU ({environment.gpu or 'CUDA'})" if environment.device == "cuda" else "CPU only"
-    if environment.ranks_per_gpu == 2:
-        device += ", two ranks on one GPU"
     packages = [f"{n} {v}" for n, v in environment.packages.items() if n != "qfsdp-matrix"]
     model = [f"model {environment.model}"] if environment.model else []
-    return f"{device}: {', '.join([*packages, *model])}"
+    return f"{device_name(environment)}: {', '.join([*packages, *model])}"
