@@ -84,6 +84,24 @@ class Sharder:
         )
 
 
+def sum_gradients_like_fsdp2(model: nn.Module, blocks: list[str]) -> None:
+    """Give an unsharded model the autograd node that FSDP2 puts on each unit's inputs.
+
+    With it, the gradients from inside a block are summed before those from outside. Another order
+    changes the last bit, which a recipe that quantizes gradients turns into a whole step.
+    """
+
+    def through_a_node(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.view_as(tensor) if tensor.requires_grad else tensor
+
+    def hook(_: nn.Module, *inputs: Any) -> Any:
+        return torch_private.tree_map_only(torch.Tensor, through_a_node, inputs)
+
+    for name, module in model.named_modules():
+        if name in blocks:
+            module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
 def _parallelize(model: nn.Module, mesh: DeviceMesh) -> None:
     """Split a feed-forward block: `up` by its outputs, then `down` by its inputs."""
     if not isinstance(model.get_submodule("up"), Lora):

@@ -21,7 +21,7 @@ from . import models, own_model
 from .data import Data, derive_seed
 from .lora import add_lora
 from .scenarios import SCENARIOS
-from .sharding import Sharder
+from .sharding import Sharder, sum_gradients_like_fsdp2
 from .subjects import Subject
 from .verdict import Verdict, tolerance
 
@@ -93,7 +93,8 @@ class Trial:
         scenario = self.scenario
         precision = scenario.param_dtype and (scenario.param_dtype, case.order)
         key = case.backend, case.recipe, scenario.model, case.world_size, self._sources, check
-        name = hashlib.sha256(repr((key, packed, precision)).encode()).hexdigest()
+        summing = check in ("backward", "optimizer") and case.fsdp
+        name = hashlib.sha256(repr((key, packed, precision, summing)).encode()).hexdigest()
         file = self.job.references / name
         if file.exists():
             self._expected[check] = torch.load(file, weights_only=False)
@@ -138,6 +139,7 @@ class Trial:
         """The same recipe on the unsharded model. Only `expect` may ask for it."""
         subject = self.float_model()
         shapes = {name: p.shape for name, p in subject.parameters().items()}
+        blocks = models.blocks(subject.model)
         mixed = replace(subject, dtype=self.dtype, cast=shapes if self.scenario.param_dtype else {})
         if quantize:
             # A model that is already sharded calibrates under its mixed-precision policy.
@@ -145,6 +147,8 @@ class Trial:
             with self.stages.under_test("reference", shared=True):
                 self._quantize(calibrating, sharded=False)
             mixed.model = calibrating.model
+        if self.job.case.fsdp == "fsdp2":
+            sum_gradients_like_fsdp2(mixed.model, blocks)
         return mixed
 
     def sharded(self, other_weights: bool = False, quantize: bool = True) -> Subject:

@@ -18,12 +18,14 @@ FURTHER = [
     if scenario not in ("base", "flat_params")
     for recipe in ("control/float_lora/fsdp2/after", "native/fp8/fsdp2/after")
 ]
+# It quantizes gradients, in blocks whose input is used both inside and outside them.
+SENSITIVE = [f"torchao/float8_training/fsdp{n}/before/transformer/w2/backward" for n in (1, 2)]
 
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("default")
-    run(folder, "*", *(row["id"] for row in KNOWN), *FURTHER)
+    run(folder, "*", *(row["id"] for row in KNOWN), *FURTHER, *SENSITIVE)
     return folder
 
 
@@ -41,6 +43,11 @@ def test_the_control_and_the_native_tensor_pass(out):
     for cell in cells:
         refusable = (cell.backend, cell.fsdp) == ("native", "fsdp1")
         assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell
+
+
+@pytest.mark.parametrize("cell", SENSITIVE)
+def test_the_order_of_a_sum_is_not_blamed_on_a_backend(out, cell):
+    assert cells_in(out)[cell].status == "pass"
 
 
 def test_the_control_gathers_as_much_as_float_in_either_order(out):
