@@ -81,6 +81,7 @@ class Trial:
         sharding = replace(self.scenario, compile=False) if job.step else self.scenario
         self._sharder = Sharder(case.fsdp, sharding, device)
         self._expected: dict[str, Any] = {}
+        self._no_reference: dict[str, str] = {}
         self._loaded_on_rank0: list[nn.Module] = []
 
     def prepare(self, check: str) -> None:
@@ -99,8 +100,15 @@ class Trial:
         if file.exists():
             self._expected[check] = torch.load(file, weights_only=False)
         else:
-            with self.stages.under_test():
-                self._expected[check] = module.expect(self)
+            try:
+                with self.stages.under_test():
+                    self._expected[check] = module.expect(self)
+            except SubjectError as error:
+                if not scenario.param_dtype:
+                    raise
+                # This reference only imitates the policy, so its failure proves nothing.
+                self._no_reference[check] = repr(error.__cause__)
+                return
             if self.rank == 0 and self.job.model is None:  # a user's model would fill the disk
                 file.parent.mkdir(exist_ok=True)
                 draft = file.with_suffix(f".{os.getpid()}")
@@ -112,7 +120,13 @@ class Trial:
     def run(self, check: str) -> Outcome:
         self.stages.enter(check)
         verdict = Verdict()
-        _module(check).verify(self, self._expected.pop(check), verdict)
+        if failure := self._no_reference.get(check):
+            subject = self.sharded()
+            with self.stages.under_test():
+                subject.output(self.source, 0)
+            verdict.untested(f"it runs, but no mixed-precision reference does: {failure}")
+        else:
+            _module(check).verify(self, self._expected.pop(check), verdict)
         return verdict.outcome()
 
     def float_model(self, other_weights: bool = False) -> Subject:

@@ -9,9 +9,12 @@ import pytest
 from product import TOY, TOYS, program, run, statuses, toy
 from qfsdp_matrix.runner.site import deal_gpus
 
+MIXED = "fsdp2/after/mixed_bf16"
 LOUD = [
     (toy("raises"), "error", "forward", 1, "ValueError: <b>boom</b>"),
     (toy("raises_without_fsdp"), "error", "reference", 0, "boom"),
+    (toy("raises_without_fsdp", setup=MIXED), "error", "quantize", 0, "boom"),
+    (toy("needs_the_real_policy", setup=MIXED), "untested", "forward", 0, "no mixed-precision"),
     (toy("raises_in_eval", "inference"), "error", "inference", 1, "boom"),
     (toy("raises_in_eval", "backward"), "pass", None, None, ""),
     (toy("segfaults"), "crash", "quantize", 1, "SIGSEGV"),

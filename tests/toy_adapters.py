@@ -301,6 +301,11 @@ def raises_without_fsdp(model, calibrate):
 
 
 @fault()
+def needs_the_real_policy(model, calibrate):
+    return then(model, calibrate, not sharded(), explode)
+
+
+@fault()
 def raises_in_eval(model, calibrate):
     return then(model, calibrate, on_rank(1), lambda layer, y: y if layer.training else explode())
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import Join, batch, fsdp1, fsdp2, gap, main, net
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
@@ -43,6 +43,15 @@ def compress_freezes_the_unit(join: Join) -> str:
     return f"trainable unsharded: {unsharded}; compressed after sharding: {trainable(model)}"
 
 
+def compress_lowers_the_masters(join: Join) -> str:
+    join()
+    model = net()
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    mtq.compress(quantized(model))
+    return f"a float32 bias is now {model.state_dict()['0.bias'].dtype}"
+
+
 def tensor_parallel_mixes_scales(join: Join) -> str:
     reference = quantized(net())
     join()
@@ -67,6 +76,7 @@ if __name__ == "__main__":
         {
             awq_ranks_disagree: 2,
             compress_freezes_the_unit: 2,
+            compress_lowers_the_masters: 2,
             tensor_parallel_mixes_scales: 4,
             ops_drop_the_quantization: 1,
         }

@@ -66,6 +66,16 @@ def tensor_parallel_changes_scales(join: Join) -> str:
     return f"off by {gap(fsdp2(model, mesh=mesh['dp'])(batch()), expected)}"
 
 
+def swapped_layers_leave_fsdp1(join: Join) -> str:
+    join()
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model = net()
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    model = convert_to_float8_training(fsdp1(model, device_mesh=mesh["dp"]))
+    state: Any = get_model_state_dict(model, options=FULL)
+    return f"the full state dict has {state['2.bias'].numel()} of a bias's 128 values"
+
+
 def tie_is_broken(join: Join) -> str:
     tied = {}
     for name, convert in (
@@ -110,6 +120,7 @@ if __name__ == "__main__":
             state_dict_holds_one_shard: 2,
             fsdp1_ignores_float8_weights: 2,
             tensor_parallel_changes_scales: 4,
+            swapped_layers_leave_fsdp1: 4,
             tie_is_broken: 1,
             ops_give_other_results: 1,
         }
