@@ -7,7 +7,6 @@ are new interpreters. It judges nothing: it relays messages, and reports deaths 
 import multiprocessing
 import os
 import signal
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,20 +24,25 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTE
 
 
 def main(link: Connection, spec: HostSpec, log: Path) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    host = Host(link, spec, log)
+
+    def end(*_: object) -> None:
+        # An exception raised from a handler could land in the clean-up, and skip it.
+        host.kill(list(host.seats))
+        os._exit(0)  # tearing torch down takes longer than a case
+
+    signal.signal(signal.SIGTERM, end)
     lifetime.detach(log, signal.SIGTERM)
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
     os.environ.update(spec.variables)
-    host = Host(link, spec, log)
     try:
         host.serve()
-    except (EOFError, ConnectionError, SystemExit):
+    except (EOFError, ConnectionError):
         pass
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         host.kill(list(host.seats))
-    os._exit(0)  # tearing torch down takes longer than a case
+    end()
 
 
 def _rank_main(
@@ -157,13 +161,14 @@ class Host:
         return {self._ranks[n]: lifetime.tail(self.seats[n].log, at) for n, at in starts.items()}
 
     def kill(self, numbers: list[int]) -> None:
-        seats = [self.seats.pop(number) for number in numbers]
-        for seat in seats:
+        """SIGTERM may call this again at any point, so a seat is forgotten only once killed."""
+        for seat in [self.seats[number] for number in numbers]:
             assert seat.process.pid
             seat.process.kill()
             with suppress(ProcessLookupError):  # the group holds whatever the rank started
                 os.killpg(seat.process.pid, signal.SIGKILL)
-        for number, seat in zip(numbers, seats, strict=True):
+        for number in numbers:
+            seat = self.seats.pop(number)
             seat.process.join()
             seat.process.close()
             seat.link.close()

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from qfsdp_matrix import registry, torch_private
 from qfsdp_matrix.adapter import Adapter
+from qfsdp_matrix.privacy import scrub
 from qfsdp_matrix.results import Outcome
 from qfsdp_matrix.runner import evidence
 from qfsdp_matrix.runner.damage import Snapshot
@@ -72,7 +73,9 @@ class Rank:
         elif command.action == "prepare":
             self._trial.prepare(command.check)
         elif command.action == "run":
-            return Reply(self._rank, self._trial.run(command.check))
+            outcome = self._trial.run(command.check)
+            outcome.message = scrub(outcome.message)  # a verdict may quote a library
+            return Reply(self._rank, outcome)
         else:
             return Reply(self._rank, damaged=self._leave())
         return Reply(self._rank)
