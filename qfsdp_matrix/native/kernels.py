@@ -32,11 +32,18 @@ def _suits_int8_kernel(x: Tensor, codes: Tensor, kind: str) -> bool:
     )
 
 
+def _float32_is_faster(x: Tensor) -> bool:
+    # Without oneDNN's kernel, a bfloat16 product is many times slower than a float32 one.
+    return x.is_cpu and x.dtype == torch.bfloat16 and not torch_private.FAST_CPU_BFLOAT16
+
+
 def _linear(x: Tensor, codes: Tensor, scales: Tensor, kind: str) -> Tensor:
     """`x @ weight.T`, for x [M, K], codes [N, K] and scales [N, 1]."""
     if _suits_int8_kernel(x, codes, kind):
         # The kernel would round the scales to bfloat16, so they are applied after it.
         return torch_private.int8_matmul(x, codes, x.new_ones(codes.size(0))).mul_(scales.t())
+    if _float32_is_faster(x):
+        return _linear(x.float(), codes, scales, kind).to(x.dtype)
     step = codec.rows_per_block(codes, x.size(0))
     products = []
     for block, scale in zip(codes.split(step), scales.split(step), strict=True):
@@ -50,6 +57,8 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, kind: str) -> Tensor:
 
 def _linear_transposed(x: Tensor, codes: Tensor, scales: Tensor, kind: str) -> Tensor:
     """`x @ weight`, for x [M, N]: the gradient of `linear` with respect to its input."""
+    if _float32_is_faster(x):
+        return _linear_transposed(x.float(), codes, scales, kind).to(x.dtype)
     # Blocks of columns, so that no partial sum is rounded to a 16-bit dtype.
     blocks = codes.split(codec.rows_per_block(codes.t(), x.size(0)), dim=1)
     products = [x.mm(codec.decode(block, scales, kind, x.dtype)) for block in blocks]

@@ -18,6 +18,9 @@ T = TypeVar("T", bound=Tensor)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 int8_matmul = torch._weight_int8pack_mm
+FAST_CPU_BFLOAT16 = torch.backends.mkldnn.is_available() and (
+    torch.ops.mkldnn._is_mkldnn_bf16_supported()
+)
 map_only: Callable[..., Any] = _pytree.tree_map_only
 
 TO_COPY = torch.ops.aten._to_copy

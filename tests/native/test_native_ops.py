@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from qfsdp_matrix.native import codec, quantize_
+from qfsdp_matrix.native import codec, quantize_, torch_private
 
 RECIPES = [("int8", False), ("fp8", False), ("int8", True), ("fp8", True)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -224,6 +224,18 @@ def test_linear_and_its_gradients(recipe, dtype, batch, shape, contiguous):
         assert type(actual) is torch.Tensor
         assert actual.shape == expected.shape
         assert (actual - expected).float().norm() <= 4 * torch.finfo(dtype).eps * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+@pytest.mark.parametrize("fast", [False, True])
+def test_bfloat16_products_with_and_without_a_fast_kernel(kind, fast, monkeypatch):
+    monkeypatch.setattr(torch_private, "FAST_CPU_BFLOAT16", fast)
+    weight = quantized(floats((33, 64), dtype=torch.bfloat16), kind)
+    for width, orient in ((64, torch.t), (33, torch.detach)):
+        x = floats((20, width), 1, torch.bfloat16)
+        actual, expected = x @ orient(weight), x.float() @ orient(weight.dequantize().float())
+        assert actual.dtype == torch.bfloat16
+        assert (actual - expected).norm() <= torch.finfo(torch.bfloat16).eps * expected.norm()
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
