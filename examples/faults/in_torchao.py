@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype.quantized_training import int8_weight_only_quantized_training
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_, to_nf4
+from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
 FULL = StateDictOptions(full_state_dict=True)
 
@@ -69,11 +70,18 @@ def tensor_parallel_changes_scales(join: Join) -> str:
 def swapped_layers_leave_fsdp1(join: Join) -> str:
     join()
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    model = net()
-    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    model = convert_to_float8_training(fsdp1(model, device_mesh=mesh["dp"]))
-    state: Any = get_model_state_dict(model, options=FULL)
-    return f"the full state dict has {state['2.bias'].numel()} of a bias's 128 values"
+    qat = QATConfig(weight_config=IntxFakeQuantizeConfig(torch.int8, "per_channel"), step="prepare")
+    held = {}
+    for name, convert in (
+        ("float8", convert_to_float8_training),
+        ("qat", lambda m: quantized(m, lambda: qat)),
+    ):
+        model = net()
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        model = convert(fsdp1(model, device_mesh=mesh["dp"]))
+        state: Any = get_model_state_dict(model, options=FULL)
+        held[name] = state["2.bias"].numel()
+    return f"of a bias's 128 values, the full state dict has {held}"
 
 
 def tie_is_broken(join: Join) -> str:
