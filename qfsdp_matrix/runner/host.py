@@ -29,6 +29,7 @@ def main(link: Connection, spec: HostSpec, log: Path) -> None:
     def end(*_: object) -> None:
         # An exception raised from a handler could land in the clean-up, and skip it.
         host.kill(list(host.seats))
+        host.reap()
         os._exit(0)  # tearing torch down takes longer than a case
 
     signal.signal(signal.SIGTERM, end)
@@ -80,6 +81,7 @@ class Host:
         self.seats: dict[int, Seat] = {}
         self._ranks: dict[int, int] = {}
         """The rank of each seat that is in the current job."""
+        self._dying: list[BaseProcess] = []
         self._oom_kills = 0
 
     def serve(self) -> None:
@@ -137,6 +139,7 @@ class Host:
             process.start()
             theirs.close()
             self.seats[number] = Seat(process, ours, log)
+        self.reap()
 
     def _relay(self, number: int) -> None:
         seat = self.seats[number]
@@ -169,8 +172,15 @@ class Host:
                 os.killpg(seat.process.pid, signal.SIGKILL)
         for number in numbers:
             seat = self.seats.pop(number)
-            seat.process.join()
-            seat.process.close()
+            self._dying.append(seat.process)
             seat.link.close()
             seat.log.unlink(missing_ok=True)
             self._ranks.pop(number, None)
+        # The kernel can free a fork while the next is made. Other ranks may hold a GPU.
+        if self._spec.launcher != "fork":
+            self.reap()
+
+    def reap(self) -> None:
+        while self._dying:
+            self._dying[-1].join()
+            self._dying.pop().close()
