@@ -25,7 +25,11 @@ CHECKS = {
     "forward": Check(),
     "inference": Check(explained_by=("forward",)),
     "backward": Check(explained_by=("forward",)),
-    "optimizer": Check(explained_by=("forward", "backward")),
+    "optimizer": Check(
+        explained_by=("forward", "backward"),
+        # It keeps the weights of every step, for the reference and for the sharded model.
+        bytes_per_parameter=lambda recipe: 80 if recipe.trainable else 24,
+    ),
     "memory": Check(explained_by=("forward",)),
     "state_dict": Check(explained_by=("forward",)),
     "checkpoint": Check(explained_by=("forward", "state_dict")),

@@ -1,7 +1,7 @@
 """The user's own model: `hf:NAME_OR_DIR` or `FILE.py:FACTORY`."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -14,8 +14,6 @@ from qfsdp_matrix.suite import ModelSpec
 from . import models
 
 HF = "hf:"
-# Measured on the optimizer check, whose ranks keep the reference's weights for every step.
-_BYTES_PER_PARAMETER = 24
 _BYTES_PER_RANK = 500 * 2**20
 
 
@@ -78,7 +76,7 @@ def disturb(model: nn.Module) -> None:
             parameter.mul_(torch.rand_like(parameter).mul_(0.5).add_(0.5))
 
 
-def inspect(spec: ModelSpec, ranks: int, free_bytes: int) -> str:
+def inspect(spec: ModelSpec, loads: Collection[tuple[int, int]], free_bytes: int) -> str:
     """Refuse a model that cannot be tested here. Return the name to publish for it."""
     hub = spec.source.startswith(HF)
     if hub and importlib.util.find_spec("transformers") is None:
@@ -88,7 +86,7 @@ def inspect(spec: ModelSpec, ranks: int, free_bytes: int) -> str:
     if spec.layers and not hub:
         raise UsageError("--layers rebuilds a model from its config, so it needs --model hf:...")
     try:
-        _refuse_unfit(skeleton(spec), ranks, free_bytes)
+        _refuse_unfit(skeleton(spec), loads, free_bytes)
         if hub and not spec.layers:
             from . import hugging_face
 
@@ -119,17 +117,18 @@ def skeleton(spec: ModelSpec) -> nn.Module:
         return _unpack(factory())[0]
 
 
-def _refuse_unfit(model: nn.Module, ranks: int, free_bytes: int) -> None:
+def _refuse_unfit(model: nn.Module, loads: Collection[tuple[int, int]], free_bytes: int) -> None:
     if not any(isinstance(module, nn.Linear) for module in model.modules()):
         raise UsageError(
             "the model has nothing to quantize: the recipes act on nn.Linear, and it has none"
         )
     count = sum(parameter.numel() for parameter in model.parameters())
-    needed = ranks * (count * _BYTES_PER_PARAMETER + _BYTES_PER_RANK)
+    needs = ((ranks * (count * each + _BYTES_PER_RANK), ranks) for ranks, each in loads)
+    needed, ranks = max(needs, default=(0, 0))
     if needed > free_bytes:
         raise UsageError(
             f"the model is too large for this machine: {count / 1e6:,.0f}M parameters on {ranks}"
             f" ranks need about {needed / 2**30:,.1f} GiB, of {free_bytes / 2**30:.1f} free."
-            " Try --layers 1, a smaller --world-size, or checks other than reshard, which doubles"
-            " the ranks"
+            " Try --layers 1, a smaller --world-size, a recipe with frozen weights, or checks"
+            " other than optimizer and reshard"
         )

@@ -1,5 +1,6 @@
 """One rank's part in a case: it builds the models that the checks compare."""
 
+import gc
 import hashlib
 import importlib
 import os
@@ -131,6 +132,8 @@ class Trial:
 
     def float_model(self, other_weights: bool = False) -> Subject:
         """The model as the adapter is given it, with the batches of every rank."""
+        if self.job.model:
+            gc.collect()  # hooks and FSDP's state keep the last model in a cycle
         torch.manual_seed(derive_seed(self.job.seed, other_weights))
         with self.stages.under_test():
             model = self._blueprint.build()

@@ -138,10 +138,15 @@ class Session:
             yield worker
 
     def _inspect_model(self, model: ModelSpec) -> None:
-        ranks = max((n for n in self.matrix.launches() if n <= self.site.max_ranks), default=1)
-        ranks = -(-ranks // (self._cluster.nodes if self._cluster else 1))
+        suite, nodes = self.matrix.suite, self._cluster.nodes if self._cluster else 1
+        loads = set()
+        for case, checks in self.matrix.plan.items():
+            recipe = self.matrix.backends[case.backend].recipes[case.recipe]
+            for check in checks:
+                here = min(-(-max(suite.launches(case, check)) // nodes), self.site.max_ranks)
+                loads.add((here, suite.check(case, check).bytes_per_parameter(recipe)))
         free = psutil.virtual_memory().available
-        self.environment.model = self.matrix.suite.inspect_model(model, ranks, free)
+        self.environment.model = suite.inspect_model(model, loads, free)
 
     def _share_the_gpu(self) -> None:
         """Put two ranks on the only GPU if the control can run so; otherwise use world size 1."""

@@ -45,6 +45,8 @@ class Check:
     explained_by: tuple[str, ...] = ()
     """Checks whose wrong result, if they have one, is the cause of this check's."""
     applies: Callable[[Recipe], bool] = lambda recipe: True
+    bytes_per_parameter: Callable[[Recipe], int] = lambda recipe: 36 if recipe.trainable else 24
+    """Roughly what a rank holds at its peak, for each parameter of a user's model."""
 
 
 class Scenario(Protocol):
@@ -81,8 +83,11 @@ class Suite:
     """Takes the job, the rank, the adapter, the rank's device and the way to report stages."""
     preload: Callable[[Collection[str], ModelSpec | None], None]
     """Imports what trials need, and rehearses for the given scenarios, so that forks start warm."""
-    inspect_model: Callable[[ModelSpec, int, int], str]
-    """Takes the ranks and the bytes free for them. Refuses a model, or returns its public name."""
+    inspect_model: Callable[[ModelSpec, Collection[tuple[int, int]], int], str]
+    """Takes each launch's ranks and bytes per parameter, and the bytes that are free.
+
+    Refuses a model, or returns its public name.
+    """
 
     def check(self, case: Case, name: str) -> Check:
         return (self.ops if case.is_op else self.checks)[name]

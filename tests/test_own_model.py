@@ -2,12 +2,15 @@
 
 import json
 
+import psutil
 import pytest
 
 from product import run, statuses
 from qfsdp_cases import own_model
 from qfsdp_matrix import results_file
 from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.session import Matrix, Session
+from qfsdp_matrix.settings import Execution, Selection
 from qfsdp_matrix.suite import ModelSpec
 
 SMALL = {
@@ -78,14 +81,29 @@ def test_an_unfit_model_is_refused_before_any_rank_starts(cli, factories, tmp_pa
     assert not (out / "results.json").exists()
 
 
+def test_room_is_judged_by_the_recipe_and_the_check(tmp_path):
+    rows = psutil.virtual_memory().available // (2 * 64 * 1024)  # 64 bytes a parameter, on 2 ranks
+    file = tmp_path / "large.py"
+    file.write_text(f"import torch\ndef net(): return torch.nn.Linear(1024, {rows})")
+
+    def start(recipe):
+        cell = f"native/{recipe}/fsdp2/before/base/w2/optimizer"
+        matrix = Matrix(Selection(patterns=(cell,), model=f"{file}:net"))
+        return Session(matrix, Execution("cpu"), tmp_path)
+
+    assert start("int8").environment.model == "large.py:net"
+    with pytest.raises(UsageError, match="too large"):
+        start("int8_training")
+
+
 def test_a_config_without_weights_needs_layers(tmp_path):
     with pytest.raises(UsageError, match="--layers"):
-        own_model.inspect(ModelSpec(config(tmp_path, model_type="llama")), 2, 2**40)
+        own_model.inspect(ModelSpec(config(tmp_path, model_type="llama")), [], 0)
 
 
 def test_remote_code_is_not_run(tmp_path):
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     source = config(tmp_path, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
     with pytest.raises(UsageError, match="custom code"):
-        own_model.inspect(ModelSpec(source, 1), 2, 2**40)
+        own_model.inspect(ModelSpec(source, 1), [], 0)
     assert not (tmp_path / "ran").exists()

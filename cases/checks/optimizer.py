@@ -5,6 +5,7 @@ flips a rounding in the next, and a right model drifts away.
 """
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -26,11 +27,23 @@ _TOO_NOISY = 0.9  # at 1, a step that did nothing would pass
 class Training:
     options: list[dict[str, float]] = field(default_factory=list)
     starts: list[dict[str, Tensor]] = field(default_factory=list)
-    updates: list[dict[str, Tensor]] = field(default_factory=list)
+    ends: list[dict[str, Tensor]] = field(default_factory=list)
     noise: list[dict[str, float]] = field(default_factory=list)
     ties: list[list[str]] = field(default_factory=list)
     disturbed: list[str] = field(default_factory=list)
     """Frozen parameters that changed."""
+
+    def update(self, step: int, name: str) -> Tensor | None:
+        """Worked out when asked for, since each copy kept is the size of the model."""
+        start, end = self.starts[step].get(name), self.ends[step].get(name)
+        if start is None or end is None or start.shape != end.shape:
+            return None
+        return end.float() - start.float()
+
+    def updates(self, step: int) -> Iterator[tuple[str, Tensor]]:
+        for name in self.starts[step]:
+            if (update := self.update(step, name)) is not None:
+                yield name, update
 
 
 def _options(
@@ -57,20 +70,25 @@ def _frozen(subject: Subject) -> dict[str, dict[str, Tensor]]:
     return {n: tensors.snapshot(p) for n, p in subject.parameters().items() if not p.requires_grad}
 
 
+def _sharing(weights: dict[str, Tensor], kept: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {n: kept[n] if n in kept and torch.equal(w, kept[n]) else w for n, w in weights.items()}
+
+
 def _train(trial: Trial, subject: Subject, guide: Training | None, seed: int = 0) -> Training:
     run = Training()
     optimizers, frozen = {}, {}
-    ends: dict[str, Tensor] = {}
     # Users make the optimizer before the first forward, from the parameters as they are then.
     trainable = [p for p in subject.model.parameters() if p.requires_grad]
     torch.manual_seed(seed)
     for step, kind in enumerate(STEPS):
+        last = run.ends[-1] if step else {}
         if step:
-            rounded = {name: trial.rounded(weight) for name, weight in ends.items()}
-            subject.set_weights(guide.starts[step] if guide else rounded)
+            subject.set_weights(
+                guide.starts[step] if guide else {n: trial.rounded(w) for n, w in last.items()}
+            )
         subject.backward(step)
         known = guide.starts[step] if guide and step and not guide.noise else None
-        run.starts.append(start := known or subject.weights())
+        run.starts.append(start := known or _sharing(subject.weights(), last))
         if step == 0:
             frozen = _frozen(subject)
         options = guide.options[step] if guide else _options(kind, start, subject.gradients())
@@ -80,9 +98,7 @@ def _train(trial: Trial, subject: Subject, guide: Training | None, seed: int = 0
             optimizers[kind] = make(trainable, **options)
         optimizers[kind].param_groups[0].update(options)
         optimizers[kind].step()
-        ends = subject.weights()
-        moved = [n for n in start if n in ends and ends[n].shape == start[n].shape]
-        run.updates.append({n: ends[n].float() - start[n].float() for n in moved})
+        run.ends.append(subject.weights())
     now = _frozen(subject)
     run.disturbed = [n for n in frozen if not tensors.same_leaves(frozen[n], now.get(n, {}))]
     run.ties = subject.structure()[1]
@@ -102,8 +118,11 @@ def expect(trial: Trial) -> tuple[Training, list[list[str]]]:
         run.noise = [{}]
         again = _train(trial, trial.reference(), run, seed=1)
         run.noise = [
-            {name: distance(theirs[name], update) for name, update in ours.items()}
-            for ours, theirs in zip(run.updates, again.updates, strict=True)
+            {
+                name: distance(theirs, ours)
+                for (name, ours), (_, theirs) in zip(run.updates(n), again.updates(n), strict=True)
+            }
+            for n in range(len(STEPS))
         ]
         # Setting such weights rounds them again, so a later step's noise reaches every parameter.
         run.noise[1:] = [dict.fromkeys(step, max(step.values())) for step in run.noise[1:]]
@@ -127,14 +146,13 @@ def verify(trial: Trial, expected: tuple[Training, list[list[str]]], verdict: Ve
     for name in actual.disturbed:
         verdict.wrong("a frozen weight changed", f"{name} has other bits after {len(STEPS)} steps")
     for step, kind in enumerate(STEPS):
-        updates = reference.updates[step]
-        floor = NEGLIGIBLE * tensors.rms(updates.values())
+        floor = NEGLIGIBLE * tensors.rms(update for _, update in reference.updates(step))
         if floor == 0:
             verdict.wrong("nothing learns", f"{kind} moves no weight without FSDP", "reference")
             continue
-        for name, update in updates.items():
+        for name, update in reference.updates(step):
             what = f"the update of {name} in step {step + 1} ({kind})"
-            if name not in actual.updates[step]:
+            if (got := actual.update(step, name)) is None:
                 verdict.wrong("other parameters are trainable", f"{name} does not train as a whole")
                 continue
             # An update is a difference of two rounded weights.
@@ -145,4 +163,4 @@ def verify(trial: Trial, expected: tuple[Training, list[list[str]]], verdict: Ve
             if allowed > _TOO_NOISY and tensors.rms([update]) > floor:
                 verdict.untested(f"{what} is lost in the reference's own rounding noise")
             cause = "an update differs from the reference"
-            verdict.compare(cause, what, actual.updates[step][name], update, allowed, floor)
+            verdict.compare(cause, what, got, update, allowed, floor)
