@@ -1,6 +1,7 @@
 """The user's own model: `hf:NAME_OR_DIR` or `FILE.py:FACTORY`."""
 
 import importlib.util
+import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -85,6 +86,7 @@ def inspect(spec: ModelSpec, loads: Collection[tuple[int, int]], free_bytes: int
         raise UsageError(f"--model takes hf:NAME_OR_DIR or FILE.py:FACTORY, not {spec.source!r}")
     if spec.layers and not hub:
         raise UsageError("--layers rebuilds a model from its config, so it needs --model hf:...")
+    logging.disable(logging.WARNING)  # transformers imports the backends, which greet the terminal
     try:
         _refuse_unfit(skeleton(spec), loads, free_bytes)
         if hub and not spec.layers:
@@ -96,6 +98,8 @@ def inspect(spec: ModelSpec, loads: Collection[tuple[int, int]], free_bytes: int
     except Exception as error:
         reason = f"{type(error).__name__}: {str(error).strip()}"
         raise UsageError(f"cannot load the model {spec.source}: {reason}") from None
+    finally:
+        logging.disable(logging.NOTSET)
     name = registry.public_name(spec.source)
     if hub and (folder := Path(spec.source.removeprefix(HF))).is_dir():
         name = HF + folder.resolve().name
