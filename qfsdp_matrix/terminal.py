@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from qfsdp_matrix.findings import findings
@@ -42,9 +42,12 @@ def progress(done: int, total: int) -> Iterator[Callable[[Cell], None]]:
     """A bar on a terminal; elsewhere a line for each new recipe, or after a silence."""
     console = _console()
     if console.is_terminal:
-        label = TextColumn("{task.description}", markup=False)
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label
-        with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
+        rest = Column(ratio=1, no_wrap=True)  # a long id gives way, so the bar keeps still
+        label = TextColumn("{task.description}", markup=False, table_column=rest)
+        columns = BarColumn(16), MofNCompleteColumn(), TimeElapsedColumn(), label
+        with Progress(
+            *columns, console=console, transient=True, refresh_per_second=4, expand=True
+        ) as bar:
             task = bar.add_task("starting", total=total, completed=done)
             yield lambda cell: bar.update(task, advance=1, description=cell.id)
         return
@@ -65,11 +68,7 @@ def progress(done: int, total: int) -> Iterator[Callable[[Cell], None]]:
 def summary(results: Results) -> None:
     console = _console()
     console.print(f"\n{stack_line(results)}\n", style="bold")
-    grid = pivot.overview(results.cells)
-    table = Table("recipe", *grid.columns, box=None, pad_edge=False)
-    for recipe, squares in grid.iterrows():
-        table.add_row(str(recipe), *(Text(s, _style(s.partition(" ")[0])) for s in squares))
-    console.print(table, soft_wrap=False)
+    console.print(_matrix(results), soft_wrap=False)
     console.print("Each square has its worst status and, if not all, how many cells have it.\n")
 
     found = findings(results.cells)
@@ -94,6 +93,20 @@ def summary(results: Results) -> None:
         f"{counts[status]} {status}" for status in WORST_FIRST[::-1] if counts[status]
     )
     console.print(f"\n{len(results.cells)} cells in {results.run.seconds:.0f} s: {tally}")
+
+
+def _matrix(results: Results) -> Table:
+    """Short of room, the squares wrap. Names stay whole, since some differ only at the end."""
+    grid = pivot.overview(results.cells)
+    table = Table(Column("recipe", no_wrap=True), box=None, padding=(0, 1, 0, 0), pad_edge=False)
+    for setup in grid.columns:
+        table.add_column(setup.replace(" ", "\n"), overflow="fold")
+    for backend, rows in grid.groupby(lambda name: name.partition("/")[0], sort=False):
+        table.add_row(Text(backend, "bold"))
+        for name, squares in rows.iterrows():
+            styled = (Text(square, _style(square.partition(" ")[0])) for square in squares)
+            table.add_row(f" {name.partition('/')[2]}", *styled)
+    return table
 
 
 def _style(status: str) -> str:

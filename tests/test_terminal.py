@@ -1,0 +1,30 @@
+"""What a run shows on a terminal of the usual width."""
+
+import pytest
+
+from product import ROOT
+from qfsdp_matrix import results_file, terminal
+
+
+@pytest.fixture(autouse=True)
+def narrow(monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="module")
+def results():
+    return results_file.load(ROOT / "reports/full.json")
+
+
+def test_the_matrix_names_every_recipe_in_full(results, capsys):
+    terminal.summary(results)
+    matrix = capsys.readouterr().out.partition("Each square")[0]
+    assert {cell.recipe for cell in results.cells} <= set(matrix.split())
+    assert "…" not in matrix
+
+
+def test_a_long_id_does_not_cut_the_count(results, capsys):
+    with terminal.progress(18000, 18354) as advance:
+        advance(max(results.cells, key=lambda cell: len(cell.id)))
+    assert "18001/18354" in capsys.readouterr().out
