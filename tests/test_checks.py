@@ -20,6 +20,7 @@ FAULTS = [
     (toy("freezes_a_bias", "backward"), "not trainable", "forward"),
     (toy("stale_after_a_step", "optimizer"), "step 2 (SGD)", "backward"),
     (toy("skips_adamw", "optimizer"), "step 3 (AdamW)", "backward"),
+    (toy("freezes_a_bias", "optimizer"), "does not train as a whole", "forward"),
     (toy("frozen_weight_drifts", "optimizer"), "frozen weight changed", "backward"),
     (toy("breaks_the_tie", "optimizer", "fsdp2/before/tied"), "a tie is broken", "forward"),
     (toy("weight_as_buffer", "memory"), "more than its share", "forward"),
