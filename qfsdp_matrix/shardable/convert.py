@@ -1,0 +1,119 @@
+"""Converts between one layer's bytes and the entries that its library saves."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import layout, libraries, objects, torch_private
+from .layer import Layer
+
+
+@dataclass
+class Unpacked:
+    """A whole copy of a layer's state on the CPU, which the model does not share."""
+
+    layer: Layer
+    prefix: str
+    regions: list[Tensor]
+    # The layer's entries that are not carried, such as the bias.
+    others: dict[str, Any]
+
+    def _values(self) -> list[Any]:
+        return self.layer.values(lambda region: (self.regions[region].untyped_storage(), 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.layer.ways.restored(self._values(), self.others) as module:
+            return dict(module.state_dict())
+
+    def load_(self, given: dict[str, Any]) -> list[str]:
+        """Make `state_dict` give `given`, or raise. Returns the tensors that it had to leave."""
+        before = [region.clone() for region in self.regions]
+        own = self.state_dict()
+        # Most entries are the layer's own memory, and can be written without the library's help.
+        mine = _storages([self.regions, self.others])
+        for name, value in own.items():
+            if _storages(value) & mine:
+                self._copy(name, value, given[name])
+        values = self._values()
+        with self.layer.ways.restored(values, self.others) as module:
+            known = libraries.finish_loading_(module, given)
+            if not known:
+                self._load_by_library(module, given)
+        for name, value in self.state_dict().items():
+            if name not in self.others and not _same(value, given[name]):
+                self._refuse(name, "has other settings, or its library cannot load it")
+        changed = [not torch.equal(old, new) for old, new in zip(before, self.regions, strict=True)]
+        return [] if known or not any(changed) else self._untouched(_storages(own), changed)
+
+    def _load_by_library(self, module: torch.nn.Module, given: dict[str, Any]) -> None:
+        """For what it saves in another form, or works out from the rest as it loads."""
+        module.load_state_dict(dict(given), strict=False)
+        for slot, target in zip(self.layer.slots, self._values(), strict=True):
+            attributes = vars(self.layer.parts[slot.part])
+            loaded = (attributes[slot.table] if slot.table else attributes).get(slot.name)
+            self._copy(objects.dotted(slot[:2]), target, loaded)
+
+    def _copy(self, name: str, target: Any, source: Any) -> None:
+        targets, sources = layout.data_tensors(target), layout.data_tensors(source)
+        if name in self.others:  # plain numbers, which load_state_dict would cast too
+            if getattr(source, "shape", None) != target.shape:
+                self._refuse(name, f"is not of shape {list(target.shape)}")
+            target.copy_(source)
+            return
+        if _forms(targets) != _forms(sources):
+            self._refuse(name, f"holds {_forms(sources)} in place of {_forms(targets)}")
+        for path, tensor in targets.items():
+            if layout.extent(tensor) != layout.extent(sources[path]):
+                _unexpanded(tensor, tensor).copy_(_unexpanded(sources[path], tensor))
+
+    def _untouched(self, saved: set[int], changed: list[bool]) -> list[str]:
+        found = []
+        for slot, value in zip(self.layer.slots, self.layer.resting, strict=True):
+            if slot.name in torch_private.unsaved_buffers(self.layer.parts[slot.part]):
+                continue
+            for path, item in objects.walk(value):
+                index = item.stands_for().region if isinstance(item, Tensor) else None  # type: ignore[attr-defined]
+                if index is not None and not (
+                    changed[index] or _storages(self.regions[index]) & saved
+                ):
+                    found.append(self.prefix + objects.dotted((*slot[:2], *path)))
+        return found
+
+    def _refuse(self, name: str, problem: str) -> NoReturn:
+        raise ValueError(
+            f"{self.prefix}{name} does not fit {self.layer.label}: it {problem}. Quantize the "
+            "model as the saved one was."
+        )
+
+
+def _storages(value: Any) -> set[int]:
+    return {layout.extent(tensor).storage for tensor in layout.data_tensors(value).values()}
+
+
+def _forms(tensors: dict[objects.Path, Tensor]) -> str:
+    forms = (f"{objects.dotted(path)} {t.dtype} {list(t.shape)}" for path, t in tensors.items())
+    return ", ".join(form.strip() for form in forms) or "no tensor"
+
+
+def _unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
+    """Without the repeats of an expanded `like`, which cannot be written to."""
+    strides = layout.plain(like).stride()
+    return layout.plain(tensor)[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(layout.plain(tensor))
+    return flat.view(torch.uint8)
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    first, second = layout.data_tensors(ours), layout.data_tensors(theirs)
+    plain = list(first) == [()]  # then its class may be Parameter, which is of no account
+    if _forms(first) != _forms(second):
+        return False
+    if not plain and list(layout.describe(ours)) != list(layout.describe(theirs)):
+        return False
+    return all(torch.equal(_bits(tensor), _bits(second[path])) for path, tensor in first.items())

@@ -1,0 +1,202 @@
+"""Finds a model's quantized layers and what each holds, and refuses what cannot be carried."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from . import layout, libraries, objects, torch_private
+from .torch_private import BUFFERS, PARAMETERS
+
+# The name of the submodule that holds a prepared layer's bytes.
+CHILD = "shardable"
+
+
+class Slot(NamedTuple):
+    """A place in a layer, or in one of its parts, that holds tensors."""
+
+    part: str
+    name: str
+    # PARAMETERS or BUFFERS, or None for a plain attribute.
+    table: str | None
+
+
+@dataclass
+class Found:
+    """A quantized layer. Its `parts` are itself, under "", and such submodules as quantizers."""
+
+    label: str
+    parts: dict[str, nn.Module]
+
+    def values(self) -> dict[Slot, Any]:
+        """Everything that is to be carried: all but the bias and what is trained."""
+        found = {}
+        for path, part in sorted(self.parts.items()):
+            for (name, table), value in sorted(_held(part).items(), key=lambda item: item[0][0]):
+                trained = any(tensor.requires_grad for tensor in objects.tensors(value))
+                if not trained and (name, table) != ("bias", PARAMETERS):
+                    found[Slot(path, name, table)] = value
+        return found
+
+    def settings(self) -> dict[str, Any]:
+        """The layer's class and its simple public attributes, such as a number of bits."""
+        kinds = bool | int | float | str | torch.dtype
+        found: dict[str, Any] = {"": type(self.parts[""])}
+        for path, part in self.parts.items():
+            found[f"{path}."] = {
+                name: value
+                for name, value in vars(part).items()
+                if not name.startswith("_") and name not in torch_private.MODULE_INTERNALS
+                if all(isinstance(leaf, kinds) for leaf in torch_private.leaves(value))
+                if value is not None
+            }
+        return found
+
+    def codes(self) -> Tensor:
+        """The largest tensor, by which ties are told."""
+        found = layout.data_tensors(list(self.values().values())).values()
+        return max(found, key=lambda tensor: layout.plain(tensor).nbytes)
+
+
+def layers(model: nn.Module) -> list[Found]:
+    """The quantized layers that are not prepared yet. Raises if any of them cannot be."""
+    parents = Counter(child for module in model.modules() for child in module.children())
+    found, parts = [], set[nn.Module]()
+    for path, module in model.named_modules():
+        if module in parts or is_prepared(module):
+            parts.update(module.get_submodule(CHILD).modules() if is_prepared(module) else ())
+        elif _is_layer(module):
+            label = f"{path or 'the model'} ({type(module).__name__})"
+            found.append(Found(label, dict(_parts(module, "", parents))))
+            _check(found[-1])
+            parts.update(found[-1].parts.values())
+    return found
+
+
+def is_prepared(module: nn.Module) -> bool:
+    child = vars(module)[torch_private.MODULES].get(CHILD)
+    return child is not None and any(type(m).__name__ == "Carrier" for m in child.modules())
+
+
+def _held(module: nn.Module) -> dict[tuple[str, str | None], Any]:
+    found: dict[tuple[str, str | None], Any] = {
+        (name, table): value
+        for table in (PARAMETERS, BUFFERS)
+        for name, value in vars(module)[table].items()
+        if value is not None
+    }
+    for name, value in vars(module).items():
+        foreign = name in torch_private.MODULE_INTERNALS or name in libraries.INCIDENTAL
+        if not foreign and objects.tensors(value):
+            found[name, None] = value
+    return found
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.dtype.is_complex or (tensor.dtype.is_floating_point and tensor.itemsize > 1)
+
+
+def _may_be_codes(tensor: Tensor) -> bool:
+    """Masks are bool and indices int64, as a rule, and counters have one element."""
+    kind = tensor.dtype not in (torch.bool, torch.int64) and not _is_float(tensor)
+    return kind and tensor.numel() > 1
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    """Whether the tensor's class alone shows it to be more than plain numbers."""
+    tensor = _local(tensor)
+    if type(tensor) in (Tensor, nn.Parameter):
+        return False
+    return torch_private.is_wrapper(tensor) or len(objects.tensors(tensor)) > 1
+
+
+def _is_layer(module: nn.Module) -> bool:
+    if libraries.is_quantized_layer(module):
+        return True
+    held = _held(module)
+    own = {key: value for key, value in held.items() if isinstance(value, Tensor)}
+    if any(_is_quantized(tensor) for tensor in own.values()):
+        return True
+    parameters = [tensor for (_, table), tensor in own.items() if table == PARAMETERS]
+    if any(map(_may_be_codes, parameters)):
+        return True
+    wide = any(tensor.dtype == torch.int64 and tensor.ndim > 1 for tensor in parameters)
+    if not wide and not any(map(_may_be_codes, own.values())):
+        return False
+    beside = objects.tensors([value for (name, _), value in held.items() if name != "bias"])
+    beside += [
+        buffer for child in module.children() if _is_part(child) for buffer in child.buffers()
+    ]
+    return any(map(_is_float, beside))
+
+
+def _is_part(module: nn.Module) -> bool:
+    bare = next(module.parameters(), None) is None
+    return bare and not any(_is_layer(m) or torch_private.is_sharded(m) for m in module.modules())
+
+
+def _parts(
+    module: nn.Module, path: str, parents: Counter[nn.Module]
+) -> Iterator[tuple[str, nn.Module]]:
+    yield path, module
+    for name, child in module.named_children():
+        # One that has another parent may be called when this layer is not running.
+        if parents[child] == 1 and _is_part(child):
+            yield from _parts(child, objects.dotted((path, name)), parents)
+
+
+def _check(layer: Found) -> None:
+    def refuse(reason: str) -> NoReturn:
+        raise NotImplementedError(
+            f"Preparing {layer.label} for sharding is not supported: {reason}."
+        )
+
+    module = layer.parts[""]
+    held = _held(module)
+    inside = objects.tensors(list(held.values()))
+    if torch_private.is_sharded(module):
+        refuse("FSDP has sharded it already. Call prepare_ first, and shard afterwards")
+    if any(isinstance(tensor, DTensor) for tensor in inside):
+        refuse("it is split by tensor parallel. Leave it whole, and shard it with FSDP alone")
+    if reason := libraries.why_not_ready(module):
+        refuse(reason)
+    for (name, _), value in held.items():
+        quantized = isinstance(value, Tensor) and (_is_quantized(value) or _may_be_codes(value))
+        if quantized and any(tensor.requires_grad for tensor in objects.tensors(value)):
+            refuse(
+                f"its quantized {name} is trainable. Freeze it with requires_grad_(False), and "
+                "train adapters beside it"
+            )
+    if isinstance(module, nn.Sequential) or type(module).forward is nn.Module.forward:
+        refuse(
+            "it only holds tensors for other modules. Move them into the module whose forward "
+            "uses them"
+        )
+    if hasattr(module, CHILD):
+        refuse(f"it has an attribute named {CHILD!r}, which prepare_ needs. Rename that")
+    _check_tensors(layer, refuse)
+
+
+def _check_tensors(layer: Found, refuse: Any) -> None:
+    values = list(layer.values().values())
+    for tensor in objects.tensors(values):
+        opaque = torch_private.is_wrapper(tensor) and not layout.data_tensors(tensor)
+        if opaque or tensor.is_quantized or tensor.layout != torch.strided:
+            refuse(
+                f"the bytes of its {type(tensor).__name__} of {tensor.dtype} are not in plain "
+                "strided tensors. Quantize it to another format"
+            )
+    if not layer.codes().is_meta and any(tensor.is_meta for tensor in objects.tensors(values)):
+        refuse("some of its tensors are on the meta device. Load them first")
+    try:
+        objects.rebuilt(values, lambda tensor: torch.empty(0))
+    except TypeError as error:
+        refuse(f"an object that holds its tensors cannot be copied ({error}). Use a plain class")

@@ -1,0 +1,86 @@
+"""`prepare_`: gives each quantized layer one plain parameter in place of its tensors."""
+
+import warnings
+from collections import Counter
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from . import find, layout, libraries
+from .layer import Layer, layers_of
+
+M = TypeVar("M", bound=nn.Module)
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def prepare_(model: M, *, for_fsdp1: bool = False, storage_dtype: torch.dtype | None = None) -> M:
+    """Make the frozen quantized layers of `model` shardable, in place, and return `model`.
+
+    Call it after quantizing and before sharding, on every rank. It runs no collective, and skips
+    layers that it has prepared before. If it refuses a layer, it has changed nothing.
+
+    Args:
+        for_fsdp1: Hold the bytes in a float parameter, the only kind that FSDP1 takes.
+        storage_dtype: That parameter's dtype. By default it is the dtype of the model's frozen
+            float parameters. Under FSDP1 mixed precision, it must be the policy's `param_dtype`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"prepare_ takes an nn.Module, not {type(model).__name__}.")
+    if storage_dtype is not None and not for_fsdp1:
+        raise ValueError("storage_dtype needs for_fsdp1=True. FSDP2 never casts the bytes.")
+    if storage_dtype is not None and storage_dtype not in _FLOATS:
+        raise ValueError(f"storage_dtype must be one of {_FLOATS}, not {storage_dtype}.")
+    prepared = layers_of(model)
+    for layer in prepared:
+        dtype = layer.layout.dtype
+        if dtype.is_floating_point != for_fsdp1 or storage_dtype not in (None, dtype):
+            raise NotImplementedError(
+                f"Preparing {layer.label} for sharding again with other arguments is not "
+                f"supported: its bytes are held as {dtype}. Start from the unprepared model."
+            )
+    found = find.layers(model)
+    if not found and not prepared:
+        warnings.warn(
+            "shardable.prepare_ found no quantized weights, and changed nothing. Quantize the "
+            "model first. Simulated quantization keeps float weights, which shard as they are.",
+            stacklevel=2,
+        )
+    dtype = (storage_dtype or _float_dtype(model, found, prepared)) if for_fsdp1 else torch.uint8
+
+    libraries.settle_(part for layer in found for part in layer.parts.values())
+    tied: dict[layout.Extent, list[find.Found]] = {}
+    for candidate in found:
+        tied.setdefault(layout.extent(candidate.codes()), []).append(candidate)
+    # One at a time, so that only one layer's bytes exist twice.
+    with torch.inference_mode(False), torch.no_grad():
+        for group in tied.values():
+            _prepare_tied(group, dtype)
+    return model
+
+
+def _prepare_tied(group: list[find.Found], dtype: torch.dtype) -> None:
+    values = [
+        {f"{slot.part}.{slot.name}".lstrip("."): value for slot, value in layer.values().items()}
+        for layer in group
+    ]
+    settings = [layer.settings() for layer in group]
+    shared, forms, packed = layout.pack(values, settings, dtype, group[0].codes().device)
+    parameter = nn.Parameter(packed, requires_grad=False)
+    for layer in group:
+        Layer(layer, shared, forms, parameter)
+
+
+def _float_dtype(model: nn.Module, found: list[find.Found], prepared: list[Layer]) -> torch.dtype:
+    """The dtype that lets the bytes share a flat parameter with most of their neighbours."""
+    if prepared:
+        return prepared[0].layout.dtype
+    carried = [value for layer in found for value in layer.values().values()]
+    leaving = set(map(id, carried))
+    staying = [p for p in model.parameters() if id(p) not in leaving and p.dtype in _FLOATS]
+    voters = [p for p in staying if not p.requires_grad] or staying
+    if not voters:
+        voters = [v for v in carried if isinstance(v, nn.Parameter) and v.dtype in _FLOATS]
+    votes = Counter(parameter.dtype for parameter in voters)
+    return votes.most_common(1)[0][0] if votes else torch.float32

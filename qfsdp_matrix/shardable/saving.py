@@ -1,0 +1,106 @@
+"""How a prepared layer saves and loads: plainly as a rule, and its library's way on request."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from . import objects, torch_private
+from .find import Slot
+from .torch_private import BUFFERS, LOAD, MODULES, PARAMETERS, SAVE
+
+_METHODS = (SAVE, LOAD, "state_dict", "load_state_dict")
+
+
+class LibraryWays:
+    """Sets aside the library's methods and hooks for saving, which look for tensors now gone."""
+
+    def __init__(self, label: str, parts: dict[str, nn.Module], slots: list[Slot]) -> None:
+        self._label, self._parts, self._slots = label, parts, slots
+        self._aside: dict[str, dict[str, Any]] = {}
+        for path, part in parts.items():
+            attributes = vars(part)
+            children = {n: child for n, child in part.named_children() if child in parts.values()}
+            own = {name: attributes[name] for name in _METHODS if name in attributes}
+            self._aside[path] = own | torch_private.take_state_hooks(part) | {MODULES: children}
+            attributes[SAVE] = partial(torch_private.save_plainly, part)
+            attributes[LOAD] = partial(self.load_plainly, path)
+            for name in ("state_dict", "load_state_dict"):
+                if name in own or getattr(type(part), name) is not getattr(nn.Module, name):
+                    attributes[name] = partial(getattr(nn.Module, name), part)
+
+    def load_plainly(self, path: str, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # With strict=False these keys would be passed over, and the old weights would stay.
+        for slot in self._slots:
+            if slot.part == path and prefix + slot.name in state:
+                rest[-1].append(
+                    f"Loading {prefix}{slot.name} this way is not supported, as {self._label} is "
+                    "prepared for sharding. Use shardable.load_full_state_dict_."
+                )
+        torch_private.load_plainly(self._parts[path], state, prefix, *rest)
+
+    @contextlib.contextmanager
+    def restored(self, values: list[Any], others: dict[str, Any]) -> Iterator[nn.Module]:
+        """The layer as it was before preparing and sharding, less submodules that are not parts.
+
+        `others` has whole values for the entries that are not carried, such as the bias.
+        """
+        before = {path: dict(vars(part)) for path, part in self._parts.items()}
+        try:
+            for path in self._parts:
+                self._restore(path, values, others)
+            yield self._parts[""]
+        finally:
+            for path, part in self._parts.items():
+                vars(part).clear()
+                vars(part).update(before[path])
+
+    def _restore(self, path: str, values: list[Any], others: dict[str, Any]) -> None:
+        attributes = vars(self._parts[path])
+        tables = {table: dict(attributes[table]) for table in (PARAMETERS, BUFFERS)}
+        for name in _METHODS:
+            attributes.pop(name, None)
+        for key, value in others.items():
+            part, _, name = key.rpartition(".")
+            if part == path and name != torch_private.EXTRA_STATE:
+                attributes.pop(name, None)  # FSDP1 keeps its views there
+                tables[BUFFERS if name in tables[BUFFERS] else PARAMETERS][name] = value
+        for slot, value in zip(self._slots, values, strict=True):
+            if slot.part == path:
+                del attributes[slot.name]
+                (tables[slot.table] if slot.table else attributes)[slot.name] = value
+        attributes.update(tables | self._aside[path])
+
+    def owns(self, key: str) -> bool:
+        """Whether a key of the prepared layer's state dict is of the layer or one of its parts."""
+        return objects.dotted(tuple(key.split(".")[:-1])) in self._parts
+
+
+def check_entry(carrier: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Before a load into `carrier`: refuse other bytes, even where strict=False would let them by.
+
+    An error that is listed, and not raised, lets FSDP1 put its parameters back first.
+    """
+    layer, errors = carrier.layer, rest[-1]
+    layout, layer.verified = layer.layout, False
+    for key in [key for key in state if key.startswith(prefix)]:
+        value = state[key]
+        if key != prefix + layout.name:
+            problem = f"is of another format, layout or version than {layout.name}"
+        elif not isinstance(value, Tensor):
+            continue
+        elif value.dtype != layout.dtype:
+            problem = f"was cast from {layout.dtype} to {value.dtype}"
+        elif isinstance(value, DTensor) or value.is_meta or layout.heads(value.flatten()):
+            continue
+        else:
+            problem = "does not start with this layer's header"
+        del state[key]
+        errors.append(
+            f"Loading {key} into {layer.label} is not supported: it {problem}. Quantize and "
+            "prepare the model for sharding as the saved one was, or move the weights with "
+            "shardable.full_state_dict and shardable.load_full_state_dict_."
+        )
