@@ -17,6 +17,7 @@ DISTRIBUTIONS = {
     "modelopt": "nvidia-modelopt",
 }
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
+BENCHMARKS = ("commits", "launchers", "native")
 # torch, torchao, bitsandbytes and modelopt. The pinned stack is reports/baseline.json.
 STACKS = {
     "oldest": ("2.11.0", "0.16.0", "0.49.0", "0.47.1"),
@@ -51,16 +52,17 @@ def record(session: nox.Session, file: Path, *arguments: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and mypy on the source."""
+    """ruff on all code; mypy and the direction of imports on the source."""
     install(session, ".[dev]")
     python(session, "-m", "ruff", "check")
     python(session, "-m", "ruff", "format", "--check")
     python(session, "-m", "mypy")
+    python(session, "-c", "from importlinter.cli import lint_imports_command as main; main()")
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The harness's tests, which end by gating the default profile on its baseline."""
+    """The harness's own tests."""
     install(session, ".[dev]")
     python(session, "-m", "pytest", *session.posargs)
 
@@ -70,6 +72,15 @@ def matrix(session: nox.Session) -> None:
     """`qfsdp-matrix run` on the pinned stack."""
     install(session, BACKENDS)
     program(session, "run", *session.posargs)
+
+
+@nox.session
+def profile(session: nox.Session) -> None:
+    """Run the default profile, and gate it on reports/baseline.json."""
+    install(session, BACKENDS)
+    out = "qfsdp-results/profile"
+    program(session, "run", "--device", "cpu", "--out", out, *session.posargs)
+    program(session, "gate", "reports/baseline.json", out, "--waivers", "reports/waivers.toml")
 
 
 @nox.session
@@ -96,7 +107,7 @@ def report(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("name", [nox.param(name, id=name) for name in ("launchers", "native")])
+@nox.parametrize("name", [nox.param(name, id=name) for name in BENCHMARKS])
 def benchmark(session: nox.Session, name: str) -> None:
     """Ratios within one run. It fails on a missed target."""
     install(session, BACKENDS)

@@ -23,10 +23,13 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from qfsdp_matrix import ids, registry
+from qfsdp_matrix import locators
+from qfsdp_matrix.commands.session import Session
+from qfsdp_matrix.planning import plugins
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.settings import Execution, Selection
+from qfsdp_matrix.results import ids
 from qfsdp_matrix.runner import lifetime
-from qfsdp_matrix.session import Matrix, Session
-from qfsdp_matrix.settings import Execution, Selection
 from qfsdp_matrix.suite import Job
 
 CELL = "modelopt/int8/fsdp2/before/base/w2/backward"
@@ -68,15 +71,19 @@ def _bare_rank(rank: int, folder: Path, links: list[Any]) -> None:
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     lifetime.yield_to_lock_holders()
     torch.set_num_threads(1)
-    adapter = registry.load_object(registry.installed()[CASE.backend].source)()
+    backend = plugins.installed()[CASE.backend]
+    adapter, recipe = locators.load(backend.locator)(), backend.recipes[CASE.recipe]
     job = Job(CASE, 2, 0, 0, None, folder, folder / "references")
 
     def one_case() -> float:
         started = time.perf_counter()
-        trial = registry.suite().trial(job, rank, adapter, torch.device("cpu"), lambda *_: None)
+        trial = plugins.suite().trial(
+            job, rank, adapter, recipe, torch.device("cpu"), lambda *_: None
+        )
         trial.prepare(CHECK)
         if not dist.is_initialized():
             dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+            dist.barrier()  # rank 0 has saved the reference
         assert trial.run(CHECK).status == "pass"
         dist.barrier()
         return time.perf_counter() - started

@@ -1,75 +1,68 @@
-"""The suite as the core sees it. Planning loads this, so the heavy imports wait for the ranks."""
+"""The kit as the core sees it."""
 
-import importlib
-import tempfile
-from collections.abc import Collection
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from itertools import combinations
 
-from qfsdp_matrix import Adapter, Recipe
-from qfsdp_matrix.suite import Announce, Check, Job, ModelSpec, Suite, Trial
+from qfsdp_matrix import Recipe
+from qfsdp_matrix.suite import Case, ModelSpec, Needs, Placement, Roles, Suite, UsageError
 
-from . import own_model
-from .ops import DISPATCH, OPS
-from .scenarios import SCENARIOS
-
-
-def _reshard_launches(world_size: int) -> tuple[int, ...]:
-    """Save, then load at half and at twice the size, which makes no even shard uneven."""
-    half = world_size // 2
-    smaller = half - half % 2 if world_size >= 4 else half  # a 2-D mesh needs an even number
-    return tuple(ranks for ranks in (world_size, smaller, world_size * 2) if ranks)
+from .kit.check import Check
+from .kit.checks import CHECKS
+from .kit.op_checks import OP_CHECKS
+from .kit.ops import DISPATCH
+from .kit.scenarios import MODEL, SCENARIOS
+from .stacks import own_model
+from .trials import KitTrial
 
 
-CHECKS = {
-    "forward": Check(),
-    "inference": Check(explained_by=("forward",)),
-    "backward": Check(explained_by=("forward",)),
-    "optimizer": Check(
-        explained_by=("forward", "backward"),
-        # It keeps the weights of every step, for the reference and for the sharded model.
-        bytes_per_parameter=lambda recipe: 80 if recipe.trainable else 24,
-    ),
-    "memory": Check(explained_by=("forward",)),
-    "state_dict": Check(explained_by=("forward",)),
-    "checkpoint": Check(explained_by=("forward", "state_dict")),
-    "reshard": Check(_reshard_launches, explained_by=("forward", "state_dict", "checkpoint")),
-}
+def _needs(check: Check) -> Needs:
+    return Needs(
+        check.launches,
+        explained_by=check.explained_by,
+        bytes_per_parameter=lambda recipe: check.bytes_per_parameter[recipe.trainable],
+    )
 
 
-def _op_check(ranks: int) -> Check:
-    return Check(lambda _: (ranks,), ranks > 1, applies=lambda recipe: recipe.weight != "float")
+def _op_needs(name: str, check: Check) -> Needs:
+    weights = ("tensor",) if name == DISPATCH else ("tensor", "packed")
+    grouped = check.launches(1) != (1,)
+    return Needs(check.launches, grouped, applies=lambda recipe: recipe.weight in weights)
 
 
-def _is_tensor(recipe: Recipe) -> bool:
-    return recipe.weight == "tensor"
+def _placement(names: Sequence[str]) -> Placement:
+    parts = [SCENARIOS[name] for name in names]
+    for (a, one), (b, other) in combinations(zip(names, parts, strict=True), 2):
+        if both := [thing for thing in one.sets if thing in other.sets]:
+            raise UsageError(f"the scenarios {a} and {b} cannot combine: both set {both[0]}")
+
+    def applies(case: Case, recipe: Recipe, own: bool) -> bool:
+        return all(
+            part.only_fsdp in (None, case.fsdp)
+            and part.only_order in (None, case.order)
+            and part.fits(case.world_size or 1)
+            and not (own and MODEL in part.sets)
+            for part in parts
+        )
+
+    return Placement(max((part.world_size or 0 for part in parts), default=0) or None, applies)
 
 
-def _trial(job: Job, rank: int, adapter: Adapter, device: Any, announce: Announce) -> Trial:
-    from .op_trial import OpTrial
-    from .trial import Trial
-
-    return (OpTrial if job.case.is_op else Trial)(job, rank, adapter, device, announce)
-
-
-def _preload(scenarios: Collection[str], model: ModelSpec | None) -> None:
-    for module in ("op_trial", *(f"checks.{check}" for check in CHECKS)):
-        importlib.import_module(f".{module}", __package__)
-    if model and model.source.startswith(own_model.HF):
+def _preload_model(model: ModelSpec) -> None:
+    if model.packages:
         own_model.skeleton(model)  # imports its architecture
-    if scenarios:
-        from .rehearsal import rehearse_checks
-
-        with tempfile.TemporaryDirectory() as folder:
-            rehearse_checks(Path(folder), any(SCENARIOS[name].compile for name in scenarios))
 
 
 CATALOG = Suite(
-    scenarios=SCENARIOS,
-    checks=CHECKS,
-    ops={name: _op_check(op.ranks) for name, op in OPS.items()}
-    | {DISPATCH: Check(lambda _: (2,), applies=_is_tensor)},
-    trial=_trial,
-    preload=_preload,
+    roles=Roles(control="control", scenario="base"),
+    scenarios=tuple(SCENARIOS),
+    placement=_placement,
+    checks={name: _needs(check) for name, check in CHECKS.items()},
+    ops={name: _op_needs(name, check) for name, check in OP_CHECKS.items()},
+    trial=KitTrial,
+    smoke_check="backward",
+    rehearsed_checks=("optimizer", "memory", "checkpoint"),
+    rehearsed_scenarios=("compile",),
+    locate_model=own_model.locate,
+    preload_model=_preload_model,
     inspect_model=own_model.inspect,
 )

@@ -5,19 +5,19 @@ pytest loads this module in every run, so it imports nothing more until a matrix
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from qfsdp_matrix.results.ids import case_id, is_cell
+
 if TYPE_CHECKING:
-    from qfsdp_matrix.pytest_matrix import MatrixTests
+    from qfsdp_matrix.commands.pytest_matrix import MatrixTests
 
 __all__ = ["matrix_test"]
 
-_NODE = re.compile(r"(.*\[[^/]+/[^/]+/(?:op|fsdp[12]/[^/]+/[^/]+/w\d+))/[^/]+\]")
 _TESTS = pytest.StashKey["MatrixTests"]()
 
 
@@ -53,7 +53,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def _tests(config: pytest.Config) -> MatrixTests:
     if _TESTS not in config.stash:
-        from qfsdp_matrix.pytest_matrix import MatrixTests
+        from qfsdp_matrix.commands.pytest_matrix import MatrixTests
 
         config.stash[_TESTS] = MatrixTests(config)
         config.pluginmanager.register(config.stash[_TESTS])
@@ -66,19 +66,22 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("qfsdp_cell", cell_ids)
 
 
+def _is_cell_test(node_id: str) -> bool:
+    return node_id.endswith("]") and is_cell(node_id[:-1].rpartition("[")[2])
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
     """Keep a case's cells on one worker. The controller learns only here that there are any."""
     config = node.config
-    cells = [node_id for node_id in ids if _NODE.fullmatch(node_id)]
+    cells = [node_id for node_id in ids if _is_cell_test(node_id)]
     if not cells or _TESTS in config.stash:
         return
     from xdist.scheduler import LoadScopeScheduling
 
     class ByCase(LoadScopeScheduling):  # type: ignore[misc]
         def _split_scope(self, nodeid: str) -> str:
-            match = _NODE.fullmatch(nodeid)
-            return match[1] if match else nodeid
+            return case_id(nodeid) if _is_cell_test(nodeid) else nodeid
 
     _tests(config).expected = len(cells)
     # Sorting the cases by size would interleave the backends, and each change costs an import.

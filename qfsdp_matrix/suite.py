@@ -1,21 +1,27 @@
-"""What the core needs to know of a suite of scenarios and checks."""
+"""What a suite of scenarios and checks implements, and all of the core that it may use."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from qfsdp_matrix import locators
 from qfsdp_matrix.adapter import Adapter, Recipe
-from qfsdp_matrix.ids import Case
-from qfsdp_matrix.results import Outcome
+from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.results.cells import Outcome, Roles
+from qfsdp_matrix.results.ids import Case
+
+__all__ = ["Case", "Outcome", "Roles", "UsageError", "locators"]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The user's own model: `hf:NAME_OR_DIR` or `FILE.py:FACTORY`."""
+    """The user's own model."""
 
-    source: str
+    locator: str
     layers: int | None = None
+    packages: tuple[str, ...] = ()
+    """Distributions whose versions are recorded with the results."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,8 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Check:
-    """How to run one check, or one op."""
+class Needs:
+    """What the runner must know of one check, or one op."""
 
     launches: Callable[[int], tuple[int, ...]] = lambda world_size: (world_size,)
     """The number of ranks in each launch, for a case's world size."""
@@ -45,16 +51,18 @@ class Check:
     explained_by: tuple[str, ...] = ()
     """Checks whose wrong result, if they have one, is the cause of this check's."""
     applies: Callable[[Recipe], bool] = lambda recipe: True
-    bytes_per_parameter: Callable[[Recipe], int] = lambda recipe: 36 if recipe.trainable else 24
+    bytes_per_parameter: Callable[[Recipe], int] = lambda recipe: 0
     """Roughly what a rank holds at its peak, for each parameter of a user's model."""
 
 
-class Scenario(Protocol):
-    @property
-    def world_size(self) -> int | None:
-        """The number of ranks, where the scenario is about it."""
+@dataclass(frozen=True)
+class Placement:
+    """Where a scenario, or a combination of them, can be planned."""
 
-    def applies(self, case: Case, own_model: bool) -> bool: ...
+    world_size: int | None
+    """The number of ranks, where the scenario is about it."""
+    applies: Callable[[Case, Recipe, bool], bool]
+    """Also takes whether the model is the user's own."""
 
 
 class SubjectError(Exception):
@@ -76,21 +84,31 @@ Announce = Callable[[str, bool], None]
 
 @dataclass(frozen=True)
 class Suite:
-    scenarios: Mapping[str, Scenario]
-    checks: Mapping[str, Check]
-    ops: Mapping[str, Check]
-    trial: Callable[[Job, int, Adapter, Any, Announce], Trial]
-    """Takes the job, the rank, the adapter, the rank's device and the way to report stages."""
-    preload: Callable[[Collection[str], ModelSpec | None], None]
-    """Imports what trials need, and rehearses for the given scenarios, so that forks start warm."""
+    roles: Roles
+    scenarios: Sequence[str]
+    placement: Callable[[Sequence[str]], Placement]
+    """Takes the scenarios to combine, and raises UsageError if they conflict."""
+    checks: Mapping[str, Needs]
+    ops: Mapping[str, Needs]
+    trial: Callable[[Job, int, Adapter, Recipe, Any, Announce], Trial]
+    """Takes the job, the rank, the adapter, its recipe, the device and the way to report stages."""
+    smoke_check: str
+    """The check that tells soonest whether ranks can train together."""
+    rehearsed_checks: tuple[str, ...]
+    """Run on a float model before ranks are forked, so that no fork pays for torch's set-up."""
+    rehearsed_scenarios: tuple[str, ...]
+    """Those with a set-up of their own, which is rehearsed if the run has them."""
+    locate_model: Callable[[str | None, int | None], ModelSpec | None]
+    """Takes --model and --layers."""
+    preload_model: Callable[[ModelSpec], None]
     inspect_model: Callable[[ModelSpec, Collection[tuple[int, int]], int], str]
     """Takes each launch's ranks and bytes per parameter, and the bytes that are free.
 
     Refuses a model, or returns its public name.
     """
 
-    def check(self, case: Case, name: str) -> Check:
+    def needs(self, case: Case, name: str) -> Needs:
         return (self.ops if case.is_op else self.checks)[name]
 
     def launches(self, case: Case, name: str) -> tuple[int, ...]:
-        return self.check(case, name).launches(case.world_size or 1)
+        return self.needs(case, name).launches(case.world_size or 1)

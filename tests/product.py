@@ -4,9 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from qfsdp_matrix import results_file
-from qfsdp_matrix.findings import signature
-from qfsdp_matrix.results import Cell, Environment, Results
+from qfsdp_matrix.results import files
+from qfsdp_matrix.results.cells import Cell, Environment, Results
+from qfsdp_matrix.results.signatures import signature
 
 ROOT = Path(__file__).parent.parent
 TOYS = Path(__file__).with_name("toy_adapters.py")
@@ -23,7 +23,7 @@ def program(*arguments, code=0, **options):
 
 
 def cells_in(folder):
-    return {cell.id: cell for cell in results_file.load(folder).cells}
+    return {cell.id: cell for cell in files.load(folder).cells}
 
 
 def run(folder, *arguments):
@@ -48,7 +48,5 @@ def made_up(file, cells, complete=True, **environment):
     for cell in made:
         cell.finding = signature(cell)
     facts = {"device": "cpu", "packages": {"torch": "2.13.0"}} | environment
-    results_file.save(
-        Results(complete=complete, environment=Environment(**facts), cells=made), file
-    )
+    files.save(Results(complete=complete, environment=Environment(**facts), cells=made), file)
     return file

@@ -8,8 +8,7 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
 from product import ROOT, made_up
-from qfsdp_matrix import results_file
-from qfsdp_matrix.report.files import write
+from qfsdp_matrix.report.formats import write
 
 NF4 = "bitsandbytes/nf4/fsdp2/before"
 LOST = f"{NF4}/base/w2/checkpoint"
@@ -25,7 +24,7 @@ def browser():
 
 
 def report(folder, *files):
-    return write([results_file.load(file) for file in files], "html", folder).as_uri()
+    return write([files.load(file) for file in files], "html", folder).as_uri()
 
 
 @pytest.fixture(scope="module")

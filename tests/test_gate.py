@@ -5,6 +5,8 @@ import json
 import pytest
 
 from product import ROOT, made_up
+from qfsdp_matrix.analysis.gate import as_test
+from qfsdp_matrix.results.cells import Cell, Environment
 
 A, B = "torchao/nf4/op/split", "bitsandbytes/nf4/op/split"
 WAIVER = '[[waiver]]\nid = "torchao/*"\nstatuses = ["error"]\nreason = "fix on its way"\n'
@@ -163,4 +165,23 @@ def test_the_gate_on_recorded_releases_of_bitsandbytes(cli):
     fsdp1 = "--only", "bitsandbytes/nf4_bf16_storage/fsdp1/before/base/w2/state_dict"
     assert "absmax" in cli("gate", new, old, *fsdp1, code=1)
     assert "New passes (1)" in cli("gate", old, new, *fsdp1)
-    assert "passed" in cli("gate", old, old, "--strict")
+    assert "--strict fails" in cli("gate", old, new, *fsdp1, "--strict", code=1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "result"),
+    [
+        ("error", "pass", "pass"),
+        ("error", "error", "xfail"),
+        ("wrong", "error", "xfail"),
+        ("error", "wrong", "fail"),
+        ("pass", "untested", "fail"),
+        ("harness_error", "harness_error", "fail"),
+        ("untested", "untested", "skip"),
+        (None, "unsupported", "skip"),
+        (None, "error", "fail"),
+    ],
+)
+def test_pytest_has_the_gates_policy(old, new, result):
+    old, new = (status and Cell(id=A, status=status) for status in (old, new))
+    assert as_test(old, new, [], Environment(device="cpu", packages={})) == (result, None)

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from product import PROGRAM, TOY, cells_in, program, statuses, toy
-from qfsdp_matrix import results_file
+from qfsdp_matrix.results import files
 
 CELLS = toy("sound"), toy("hangs"), toy("sound", "backward", "fsdp1/before/base")
 
@@ -59,7 +59,7 @@ def stop_while_hanging(folder, how):
         run.send_signal(how)
         printed = run.communicate(timeout=30)[0]
     wait_for(lambda: not any(map(alive, family)), 15)
-    assert not results_file.load(folder).complete
+    assert not files.load(folder).complete
     assert statuses(cells_in(folder)) == {CELLS[0]: "pass"}
     return run.returncode, printed
 
@@ -90,7 +90,7 @@ def test_resume_finishes_a_killed_run_unless_the_stack_changed(tmp_path):
 
     file.write_text(saved)
     program("run", "--resume", "--out", tmp_path, "--timeout", 4, "--device", "cpu")
-    assert results_file.load(tmp_path).complete
+    assert files.load(tmp_path).complete
     assert list(statuses(cells_in(tmp_path)).values()) == ["pass", "hang", "pass"]
     assert cells_in(tmp_path)[CELLS[0]] == first
 
@@ -127,12 +127,12 @@ def test_two_nodes_survive_a_crash_and_resume_after_losing_one(tmp_path):
         agent.kill()
         assert "rank 1 was lost" in first.communicate(timeout=60)[0]
     assert list(statuses(cells_in(tmp_path)).values()) == ["crash", "pass"]
-    assert not results_file.load(tmp_path).complete
+    assert not files.load(tmp_path).complete
 
     with two_nodes(tmp_path, *cells, "--resume", "--timeout", 4) as nodes:
         printed = [node.communicate(timeout=120)[0] for node in nodes]
         assert [node.returncode for node in nodes] == [0, 0], printed
-    results = results_file.load(tmp_path)
+    results = files.load(tmp_path)
     assert (results.complete, results.run.nodes) == (True, 2)
     assert [(c.status, c.rank) for c in results.cells] == [
         ("crash", 1),

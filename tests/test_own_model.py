@@ -6,11 +6,12 @@ import psutil
 import pytest
 
 from product import run, statuses
-from qfsdp_cases import own_model
-from qfsdp_matrix import results_file
+from qfsdp_cases.stacks import own_model
+from qfsdp_matrix.commands.session import Session
 from qfsdp_matrix.errors import UsageError
-from qfsdp_matrix.session import Matrix, Session
-from qfsdp_matrix.settings import Execution, Selection
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.settings import Execution, Selection
+from qfsdp_matrix.results import files
 from qfsdp_matrix.suite import ModelSpec
 
 SMALL = {
@@ -54,7 +55,7 @@ def test_a_factory_model_shows_the_lost_scales(factories, tmp_path):
     case = "bitsandbytes/nf4/fsdp2/before/base/w2"
     cells = run(tmp_path, f"{case}/backward", f"{case}/checkpoint", "--model", f"{factories}:net")
     assert list(statuses(cells).values()) == ["pass", "wrong"]
-    assert results_file.load(tmp_path).environment.model == "mine.py:net"
+    assert files.load(tmp_path).environment.model == "mine.py:net"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The default profile on the pinned stack, with the outcomes that plain scripts have shown."""
+"""Real backends give the outcomes that plain scripts have shown. `nox -s profile` has the rest."""
 
 import csv
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from product import ROOT, cells_in, run
-from qfsdp_cases.scenarios import SCENARIOS
+from qfsdp_cases.kit.scenarios import SCENARIOS
 
 KNOWN = list(csv.DictReader(Path(__file__).with_name("data").joinpath("known_cells.csv").open()))
 
@@ -18,6 +18,14 @@ FURTHER = [
     if scenario not in ("base", "flat_params")
     for recipe in ("control/float_lora/fsdp2/after", "native/fp8/fsdp2/after")
 ]
+OURS = [
+    "control/*/base/w2/memory",
+    "control/float/fsdp1/before/base",
+    "native/int8/fsdp?/before/base",
+    "native/fp8_training/fsdp2/after/base",
+    "native/int8/op",
+    "native/int8/fsdp2/before/tied+mixed_bf16+recompute/w2/optimizer",
+]
 # It quantizes gradients, in blocks whose input is used both inside and outside them.
 SENSITIVE = [f"torchao/float8_training/fsdp{n}/before/transformer/w2/backward" for n in (1, 2)]
 
@@ -25,7 +33,7 @@ SENSITIVE = [f"torchao/float8_training/fsdp{n}/before/transformer/w2/backward" f
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("default")
-    run(folder, "*", *(row["id"] for row in KNOWN), *FURTHER, *SENSITIVE)
+    run(folder, *OURS, *(row["id"] for row in KNOWN), *FURTHER, *SENSITIVE)
     return folder
 
 
@@ -39,7 +47,9 @@ def test_known_cell(out, row):
 
 def test_the_control_and_the_native_tensor_pass(out):
     cells = [cell for cell in cells_in(out).values() if cell.backend in ("control", "native")]
-    assert len({cell.scenario for cell in cells}) == 19  # with the op cells, less flat_params
+    assert (
+        len({cell.scenario for cell in cells}) == len(SCENARIOS) + 1
+    )  # less flat_params; ops; a combination
     for cell in cells:
         refusable = (cell.backend, cell.fsdp) == ("native", "fsdp1")
         assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell
@@ -57,6 +67,8 @@ def test_the_control_gathers_as_much_as_float_in_either_order(out):
         assert cell.metrics["bytes_gathered"] == cell.metrics["float_bytes_gathered"] > 0, cell
 
 
-def test_nothing_regressed_from_the_recorded_baseline(out, cli):
-    waivers = ROOT / "reports/waivers.toml"
-    assert "passed" in cli("gate", ROOT / "reports/baseline.json", out, "--waivers", waivers)
+def test_these_cells_agree_with_the_recorded_baseline(out):
+    baseline, cells = cells_in(ROOT / "reports/baseline.json"), cells_in(out)
+    both = baseline.keys() & cells.keys()
+    assert len(both) > 50
+    assert {i: cells[i].status for i in both} == {i: baseline[i].status for i in both}

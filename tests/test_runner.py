@@ -1,7 +1,6 @@
 """A raise, a crash or a hang gets its status, its rank and its stage, under every launcher."""
 
 import random
-import socket
 from pathlib import Path
 
 import pytest
@@ -40,7 +39,9 @@ def out(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def forked(out):
-    return run(out, *IDS, *TOY, "--timeout", 6, "--jobs", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOGNAME", "adalove")
+        return run(out, *IDS, *TOY, "--timeout", 6, "--jobs", 1)
 
 
 @pytest.mark.parametrize(("cell_id", "status", "stage", "rank", "says"), LOUD)
@@ -59,12 +60,12 @@ def test_only_the_selected_cells_are_reported(forked):
     assert list(forked) == IDS
 
 
-def test_results_name_no_folder_or_host(forked, out):
+def test_results_name_no_folder_or_user(forked, out):
     text = (out / "results.json").read_text()
     assert "boom" in text
-    for private in (f"{Path.home()}/", str(TOYS.parent), "secret", "site-packages"):
+    for private in (f"{Path.home()}/", str(TOYS.parent), "secret", "adalove", "site-packages"):
         assert private not in text
-    assert f'"{socket.gethostname()}"' not in text
+    assert "denied to <private>" in text
 
 
 def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path):
@@ -100,7 +101,7 @@ def test_a_fault_of_ours_is_a_harness_error_and_exits_1(tmp_path):
         "class Sabotage(Control):\n"
         "    name = 'sabotage'\n"
         "    def preload(self, device):\n"
-        "        from qfsdp_cases.verdict import Verdict\n"
+        "        from qfsdp_cases.kit.verdict import Verdict\n"
         "        del Verdict.compare\n"
     )
     cell = "sabotage/float/fsdp2/before/base/w2/forward"

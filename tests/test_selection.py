@@ -53,6 +53,25 @@ def test_axis_flags_repeat_and_replace_the_profiles_choice(listed):
     assert all("/op/" in i for i in listed("--check", "op"))
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        f"{NF4} --scenario tied+mixed_bf16+recompute --check forward",
+        f"{NF4} --scenario recompute+base+tied+tied+mixed_bf16 --check forward",
+        f"{NF4}/tied+recompute+mixed_bf16/w2/forward",
+        "torchao/nf4/*2/before/recompute+tied+mixed_bf16/*/forward",
+    ],
+)
+def test_scenarios_combine_in_any_order(listed, arguments):
+    assert listed(*arguments.split()) == [f"{NF4}/mixed_bf16+recompute+tied/w2/forward"]
+
+
+def test_a_combination_has_the_needs_of_all_its_parts(listed):
+    assert listed("torchao/nf4", "--scenario", "warm+hsdp+flat_params", "--check", "forward") == [
+        "torchao/nf4/fsdp1/after/flat_params+hsdp+warm/w4/forward"
+    ]
+
+
 def test_an_adapter_runs_alone_unless_a_backend_is_named(listed):
     assert {i.split("/")[0] for i in listed(*TOY)} == {"toy"}
     both = listed(*TOY, "--backend", "toy", "--backend", "native")
@@ -73,6 +92,10 @@ def test_a_split_deals_whole_cases_evenly(listed):
         ("--backend torchoa", "torchao"),
         ("--recipe nf5", "nf4"),
         ("--scenario mixed", "mixed_bf16"),
+        ("--scenario tied+recomptue", "recompute"),
+        ("--scenario tied+moe", "moe and tied cannot combine: both set the model"),
+        (f"{NF4}/mixed_fp16+mixed_bf16", "both set param_dtype"),
+        ("--scenario hsdp+tensor_parallel", "both set the mesh"),
         ("--check foward", "forward"),
         ("torchao/fn4", "torchao/nf4"),
         ("--scenario warm --order before", "no cell applies"),

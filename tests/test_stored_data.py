@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from product import ROOT, TOY, cells_in, made_up, program, toy
-from qfsdp_matrix import results_file, waivers
-from qfsdp_matrix.output import Output
+from qfsdp_matrix.analysis import waivers
+from qfsdp_matrix.results import files
+from qfsdp_matrix.results.folder import Output
 
 DATA = Path(__file__).with_name("data")
 A, B = "torchao/nf4/op/split", "torchao/nf4/op/to"
@@ -14,7 +15,7 @@ A, B = "torchao/nf4/op/split", "torchao/nf4/op/to"
 
 @pytest.mark.parametrize("name", ["results_format_1.json", "record_format_1.json"])
 def test_format_1_opens_whole(name):
-    results = results_file.load(DATA / name)
+    results = files.load(DATA / name)
     cells = {cell.id: cell for cell in results.cells}
     assert results.complete
     assert results.environment.packages["torchao"] == "0.18.0"
@@ -26,7 +27,7 @@ def test_format_1_opens_whole(name):
 
 
 def test_every_recorded_file_opens():
-    runs = [results_file.load(file) for file in (ROOT / "reports").rglob("*.json")]
+    runs = [files.load(file) for file in (ROOT / "reports").rglob("*.json")]
     assert runs and all(run.complete for run in runs)
     assert not [cell.id for run in runs for cell in run.cells if cell.status == "harness_error"]
     assert waivers.load(ROOT / "reports/waivers.toml")
@@ -54,9 +55,9 @@ def test_a_split_run_merges_and_is_unfinished_without_a_part(cli, tmp_path):
     for part in (1, 2):
         program("run", *cells, *TOY, "--split", f"{part}/2", "--out", tmp_path / str(part))
     assert "2/2 missing" in cli("merge", tmp_path / "1", "--out", tmp_path / "all")
-    assert not results_file.load(tmp_path / "all").complete
+    assert not files.load(tmp_path / "all").complete
     cli("merge", tmp_path / "all", tmp_path / "2", "--out", tmp_path / "all")
-    assert results_file.load(tmp_path / "all").complete
+    assert files.load(tmp_path / "all").complete
     assert set(cells_in(tmp_path / "all")) == set(cells)
 
 

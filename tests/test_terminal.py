@@ -3,7 +3,8 @@
 import pytest
 
 from product import ROOT
-from qfsdp_matrix import results_file, terminal
+from qfsdp_matrix.report import terminal
+from qfsdp_matrix.results import files
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +15,7 @@ def narrow(monkeypatch):
 
 @pytest.fixture(scope="module")
 def results():
-    return results_file.load(ROOT / "reports/full.json")
+    return files.load(ROOT / "reports/full.json")
 
 
 def test_the_matrix_names_every_recipe_in_full(results, capsys):

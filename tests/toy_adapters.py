@@ -6,6 +6,7 @@ Most faults appear only under a process group, so that the reference stays right
 
 import copy
 import ctypes
+import getpass
 import os
 import subprocess
 import time
@@ -287,7 +288,7 @@ for flaw in ("lacks_ops", "to_dequantizes", "split_flips_a_bit"):
 
 
 def explode(*_):
-    raise ValueError(f"<b>boom</b> in {Path.home()}/secret/file.py")
+    raise ValueError(f"<b>boom</b> in {Path.home()}/secret/file.py, denied to {getpass.getuser()}")
 
 
 @fault()

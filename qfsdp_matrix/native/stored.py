@@ -65,4 +65,9 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
         raise ValueError(f"A stored quantized weight is damaged: {error!r}") from error
 
 
+def _reduce(self: RowwiseTensor, protocol: Any) -> Any:
+    return rebuild, (record(self),)
+
+
+RowwiseTensor.__reduce_ex__ = _reduce  # type: ignore[method-assign, assignment]
 torch.serialization.add_safe_globals([rebuild])

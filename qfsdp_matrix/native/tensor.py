@@ -163,11 +163,6 @@ class RowwiseTensor(Tensor):
         """What `torch.distributed.checkpoint` reads from and writes to."""
         return self.view_of(self.parts, self.rows._replace(restoring=True), self.shape)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        from . import stored  # it imports this module
-
-        return stored.rebuild, (stored.record(self),)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = self.detach().clone().requires_grad_(self.requires_grad)
         if isinstance(self, nn.Parameter):

@@ -1,13 +1,10 @@
 // The embedded results, and the address bar, which holds all of the page's state.
 const DATA = JSON.parse(document.getElementById("data").textContent);
-const WORST_FIRST = ["harness_error", "wrong", "crash", "hang", "error", "unsupported", "untested", "pass"];
+const WORST_FIRST = DATA.statuses;
 
-const CELLS = DATA.ids.map((id, index) => {
-  const [backend, recipe, fsdp, order, scenario, size, check] = id.split("/");
-  const name = `${backend}/${recipe}`;
-  return fsdp === "op"
-    ? { id, index, backend, recipe, name, check: order }
-    : { id, index, backend, recipe, name, scenario, size, check, setup: `${name}/${fsdp}/${order}` };
+const CELLS = DATA.cells.map(([caseIndex, check], index) => {
+  const axes = DATA.cases[caseIndex];
+  return { ...axes, id: `${axes.case}/${check}`, index, caseIndex, check };
 });
 const BY_ID = new Map(CELLS.map((cell) => [cell.id, cell]));
 
@@ -46,6 +43,7 @@ function address(path, changes = {}) {
 
 const currentRun = () => DATA.runs[place.query.get("run")] ?? DATA.runs[0];
 const outcome = (cell, run = currentRun()) => DATA.outcomes[run.cells[cell.index]];
+const isPlain = (scenario) => scenario === currentRun().roles.scenario;
 const ranCells = () => CELLS.filter((cell) => outcome(cell));
 const worst = (cells) => WORST_FIRST.find((status) => cells.some((cell) => outcome(cell).status === status));
 const noteOf = (result) => DATA.texts[result.note];

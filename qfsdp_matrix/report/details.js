@@ -57,12 +57,7 @@ function cellView(cell) {
   ];
 }
 
-function findingsOf(cells) {
-  const unusual = (cell) => 2 * (cell.scenario !== "base") + cell.id.includes("/after/");
-  const failed = cells.filter((cell) => outcome(cell).finding).sort((a, b) => unusual(a) - unusual(b));
-  const rank = (own) => severity(outcome(own[0]).status);
-  return [...groupBy(failed, (cell) => outcome(cell).finding).values()].sort((a, b) => rank(a) - rank(b) || b.length - a.length);
-}
+const findings = () => currentRun().findings.map((own) => own.map((index) => CELLS[index]));
 
 function findingCard(cells) {
   const result = outcome(cells[0]);
@@ -75,7 +70,7 @@ function findingCard(cells) {
 function findingsView() {
   const cells = ranCells();
   const status = place.query.get("status"), backend = place.query.get("backend");
-  const found = findingsOf(cells).filter((own) => {
+  const found = findings().filter((own) => {
     const result = outcome(own[0]);
     return (!status || result.status === status) && (!backend || own[0].backend === backend)
       && searchMatches(`${headline(result)} ${result.message} ${own.map((cell) => cell.id).join(" ")}`);
@@ -89,7 +84,7 @@ function findingsView() {
 }
 
 function findingView(signature) {
-  const [cells] = findingsOf(ranCells().filter((cell) => outcome(cell).finding === signature));
+  const cells = findings().find((own) => outcome(own[0]).finding === signature);
   if (!cells) return [h("h1", null, "Finding"), h("p", null, "This run has no such finding. ", link("findings", "See all findings"), ".")];
   const result = outcome(cells[0]);
   return [

@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 
 import pandas as pd
 
-from qfsdp_matrix.findings import findings, rerun_command
-from qfsdp_matrix.notes import note_for
+from qfsdp_matrix.analysis.findings import findings, rerun_command
+from qfsdp_matrix.analysis.notes import note_for
 from qfsdp_matrix.report import pivot
 from qfsdp_matrix.report.text import code, printable, stack_line
-from qfsdp_matrix.results import Results
+from qfsdp_matrix.results.cells import Results
 
 _CSV_FIELDS = (
     *("id", "backend", "recipe", "fsdp", "order", "scenario", "world_size", "check", "status"),
@@ -35,7 +35,7 @@ def markdown(runs: Sequence[Results]) -> str:
         lines += [f"| {' | '.join(row)} |" for row in rows]
         lines += ["", "Each square has its worst status and, if not all, how many cells have it."]
         lines += ["", "### Findings", ""]
-        for finding in findings(run.cells):
+        for finding in findings(run):
             cell, note = finding.example, note_for(finding.example)
             lines.append(f"- **{cell.status}**, {len(finding.cells)} cells: {code(cell.message)}")
             lines += [f"  - {note.cause}"] if note else []

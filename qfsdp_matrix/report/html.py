@@ -7,12 +7,14 @@ from typing import Any
 
 import jinja2
 
-from qfsdp_matrix.findings import findings, rerun_command
-from qfsdp_matrix.nearest import Neighbours
-from qfsdp_matrix.notes import note_for
+from qfsdp_matrix.analysis import works
+from qfsdp_matrix.analysis.findings import findings, rerun_command
+from qfsdp_matrix.analysis.nearest import Neighbours
+from qfsdp_matrix.analysis.notes import note_for
 from qfsdp_matrix.report import pivot
 from qfsdp_matrix.report.text import device_name, stack_line
-from qfsdp_matrix.results import Results
+from qfsdp_matrix.results import ids
+from qfsdp_matrix.results.cells import WORST_FIRST, Results, Status
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
@@ -34,15 +36,29 @@ class _Table:
         return self._indices[key]
 
 
+def _axes(case: ids.Case) -> dict[str, str]:
+    """All that the page needs of a case, so that it never takes an id apart."""
+    name = f"{case.backend}/{case.recipe}"
+    axes = {"case": case.id, "backend": case.backend, "recipe": case.recipe, "name": name}
+    if case.scenario:
+        setup = f"{name}/{case.fsdp}/{case.order}"
+        axes |= {"setup": setup, "scenario": case.scenario, "size": f"w{case.world_size}"}
+    return axes
+
+
 def _data(runs: Sequence[Results]) -> dict[str, Any]:
     positions = {i: n for n, i in enumerate(dict.fromkeys(c.id for run in runs for c in run.cells))}
-    outcomes, texts = _Table(), _Table()
+    outcomes, texts, cases = _Table(), _Table(), _Table()
     described = []
     for run in runs:
-        neighbours = Neighbours(run.cells)
-        signatures = {cell.id: f.signature for f in findings(run.cells) for cell in f.cells}
+        neighbours = Neighbours(run)
+        found = findings(run)
+        signatures = {cell.id: f.signature for f in found for cell in f.cells}
+        checks: dict[ids.Case, dict[str, Status]] = {}
         cells, nearest = [-1] * len(positions), [-1] * len(positions)
         for cell in run.cells:
+            if cell.fsdp:
+                checks.setdefault(cell.case, {})[cell.check] = cell.status
             outcome = cell.model_dump(
                 include={
                     "status",
@@ -83,10 +99,21 @@ def _data(runs: Sequence[Results]) -> dict[str, Any]:
                 },
                 "cells": cells,
                 "nearest": nearest,
+                "roles": run.run.roles.model_dump(),
+                "findings": [[positions[cell.id] for cell in f.cells] for f in found],
+                "uses": {
+                    cases.index(_axes(case)): texts.index(
+                        [works.status(u, own) for u in works.USES]
+                    )
+                    for case, own in checks.items()
+                },
             }
         )
     return {
-        "ids": list(positions),
+        "cells": [[cases.index(_axes(case)), check] for case, check in map(ids.parse, positions)],
+        "cases": cases.values,
+        "statuses": WORST_FIRST,
+        "uses": {use: [works.FOUNDATION, *checks] for use, checks in works.USES.items()},
         "outcomes": outcomes.values,
         "texts": texts.values,
         "runs": described,

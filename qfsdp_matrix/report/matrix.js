@@ -1,44 +1,38 @@
 // The first screen, one square's scenarios, and op coverage.
 const SETUPS = [["fsdp1", "before"], ["fsdp1", "after"], ["fsdp2", "before"], ["fsdp2", "after"]];
-const USES = [
-  ["infer", ["forward", "inference"]],
-  ["train", ["backward", "optimizer"]],
-  ["checkpoint", ["state_dict", "checkpoint", "reshard"]],
-];
+const USES = Object.keys(DATA.uses);
 
-// A use works only if all of its checks ran and passed, on a model whose forward is right.
-function useStatus(cells, checks) {
-  const own = cells.filter((cell) => checks.includes(cell.check) || cell.check === "forward");
-  const whole = checks.every((check) => own.some((cell) => cell.check === check));
-  const status = worst(own) ?? "untested";
-  return status === "pass" && !whole ? "untested" : status;
+// The worst over the cells' cases, which differ in world size.
+function useStatus(cells, use) {
+  const statuses = cells.map((cell) => DATA.texts[currentRun().uses[cell.caseIndex]][use]);
+  return WORST_FIRST.find((status) => statuses.includes(status)) ?? "untested";
 }
 
 function square(cells, scenario) {
   const shown = cells.filter((cell) => cell.scenario === scenario);
-  const statuses = USES.map(([, checks]) => useStatus(shown, checks));
+  const statuses = USES.map((_, use) => useStatus(shown, use));
   const alike = statuses.every((status) => status === statuses[0] && status !== "pass" && status !== "wrong");
-  const counted = (cell) => cell.scenario === scenario && cell.check !== "memory";
+  const counted = (cell) => cell.scenario === scenario && Object.values(DATA.uses).flat().includes(cell.check);
   const silent = cells.filter((cell) => outcome(cell).status === "wrong" && !counted(cell));
   const elsewhere = statuses.includes("wrong") ? [] : distinct(silent, (cell) => (cell.scenario === scenario ? cell.check : cell.scenario));
   const partly = alike && statuses[0] === "untested" && shown.some((cell) => outcome(cell).status === "pass");
   const word = !shown.length ? "not run" : partly ? "partly run" : undefined;
   return h("a", { class: "square", href: address(cells[0].setup) },
     unseen(`${cells[0].setup}: `),
-    alike ? badge(statuses[0], word) : USES.map(([use], i) => badge(statuses[i], use)),
+    alike ? badge(statuses[0], word) : USES.map((use, i) => badge(statuses[i], use)),
     elsewhere.length > 0 && h("span", { class: "alarm" },
       `≠ wrong in ${elsewhere.length > 2 ? plural(elsewhere.length, "other scenario") : elsewhere.join(", ")}`));
 }
 
 function matrixView() {
   const cells = ranCells().filter((cell) => cell.setup);
-  const scenarios = distinct(cells, (cell) => cell.scenario).sort((a, b) => (b === "base") - (a === "base"));
+  const scenarios = distinct(cells, (cell) => cell.scenario).sort((a, b) => isPlain(b) - isPlain(a));
   const scenario = place.query.get("scenario") ?? scenarios[0];
   const status = place.query.get("status");
   const setups = groupBy(cells, (cell) => cell.setup);
   const recipes = [...groupBy(cells, (cell) => cell.name).values()].filter((own) =>
     searchMatches(own[0].name) && (!status || own.some((cell) => cell.scenario === scenario && outcome(cell).status === status)));
-  const last = (name) => ["native", "control"].indexOf(name);
+  const last = (name) => ["native", currentRun().roles.control].indexOf(name);
   const backends = [...groupBy(recipes.map((own) => own[0]), (cell) => cell.backend)].sort(([a], [b]) => last(a) - last(b));
   const silent = distinct(cells.filter((cell) => outcome(cell).status === "wrong"), (cell) => cell.name);
   const row = (first) => h("tr", null, h("th", { scope: "row" }, first.recipe), SETUPS.map(([fsdp, order]) => {
@@ -65,13 +59,13 @@ function matrixView() {
 function setupView(cells) {
   const checks = distinct(cells, (cell) => cell.check);
   const rows = [...groupBy(cells, (cell) => `${cell.scenario}/${cell.size}`).values()]
-    .sort((a, b) => (b[0].scenario === "base") - (a[0].scenario === "base"))
+    .sort((a, b) => isPlain(b[0].scenario) - isPlain(a[0].scenario))
     .map((own) => [[own[0].scenario, h("span", { class: "soft" }, ` ${own[0].size}`)],
       ...checks.map((check) => cellBadge(own.find((cell) => cell.check === check)))]);
   const found = findingsOf(cells);
   return [
     h("h1", null, place.path),
-    soft("Each scenario differs from base in one way; w2 means two ranks. Open a cell for its evidence."),
+    soft("Each scenario changes one thing, and a + joins several; w2 means two ranks. Open a cell for its evidence."),
     table("Scenarios and checks", "", ["Scenario", ...checks], rows),
     found.length > 0 && h("h2", null, "Why"), found.map(findingCard),
   ];

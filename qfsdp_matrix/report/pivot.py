@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from qfsdp_matrix.results import WORST_FIRST, Cell
+from qfsdp_matrix.results.cells import WORST_FIRST, Cell
 
 
 def _square(statuses: Any) -> str:

@@ -13,7 +13,7 @@ function plot(title, text, rows, { position, label, marks }) {
 function memoryView() {
   const setups = SETUPS.map((setup) => setup.join("/")).sort((a, b) => (b === "fsdp2/before") - (a === "fsdp2/before"));
   const setup = place.query.get("setup") ?? setups[0];
-  const base = ranCells().filter((cell) => cell.scenario === "base" && searchMatches(cell.name));
+  const base = ranCells().filter((cell) => isPlain(cell.scenario) && searchMatches(cell.name));
   const metric = (cell, name) => outcome(cell).metrics?.[name];
   const ratios = (name) => base.filter((cell) => cell.setup.endsWith(setup) && metric(cell, `float_${name}`))
     .map((cell) => ({ cell, name: cell.name, value: metric(cell, name) / metric(cell, `float_${name}`) }));

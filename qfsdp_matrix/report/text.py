@@ -2,7 +2,7 @@
 
 import re
 
-from qfsdp_matrix.results import Environment, Results
+from qfsdp_matrix.results.cells import Environment, Results
 
 
 def printable(text: str) -> str:

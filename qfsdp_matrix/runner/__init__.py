@@ -1,1 +1,1 @@
-"""Runs cases on real ranks: a worker directs a crew of ranks through their hosts."""
+"""Jobs in, observed outcomes out: a worker directs a crew of ranks through their hosts."""

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from qfsdp_matrix.errors import RunStopped
-from qfsdp_matrix.results import WORST_FIRST, Outcome
+from qfsdp_matrix.results.cells import WORST_FIRST, Outcome
 from qfsdp_matrix.runner import evidence
 from qfsdp_matrix.runner.links import Link
 from qfsdp_matrix.runner.messages import Begin, Do, Done, Join, Order, Reply, Stage

@@ -1,4 +1,4 @@
-"""Notices when a case has changed a long-lived rank, so that the pool replaces it."""
+"""Notices when a case has changed a long-lived rank, so that it is replaced."""
 
 import os
 import sys
@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 
-from qfsdp_matrix import torch_private
 from qfsdp_matrix.adapter import Adapter
+from qfsdp_matrix.runner import torch_private
 
 _PATCHABLE = (
     torch,
@@ -31,7 +31,7 @@ class Snapshot:
     """The process-wide state that could reach from one case into the next."""
 
     def __init__(self, adapter: type[Adapter]) -> None:
-        self._adapter = adapter
+        self.adapter = adapter
         self._state = self._read()
         self._functions = [
             (vars(owner), name, value)
@@ -50,7 +50,7 @@ class Snapshot:
         return patched or self._read() != self._state
 
     def _read(self) -> tuple[Any, ...]:
-        owners = [*self._adapter.__mro__[:-2], sys.modules[self._adapter.__module__]]
+        owners = [*self.adapter.__mro__[:-2], sys.modules[self.adapter.__module__]]
         return (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),

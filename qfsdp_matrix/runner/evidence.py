@@ -6,8 +6,8 @@ import traceback
 from pathlib import Path
 
 from qfsdp_matrix.adapter import Unsupported
-from qfsdp_matrix.privacy import scrub, short_path
-from qfsdp_matrix.results import Outcome, Status
+from qfsdp_matrix.results.cells import Outcome, Status
+from qfsdp_matrix.results.privacy import scrub, short_path
 
 _TRANSPORT = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|Timed out waiting|Broken pipe"

@@ -4,6 +4,8 @@ Under `fork` it imports the backend once and forks each rank. Under `spawn` and 
 are new interpreters. It judges nothing: it relays messages, and reports deaths and stacks.
 """
 
+import gc
+import importlib
 import multiprocessing
 import os
 import signal
@@ -13,11 +15,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from qfsdp_matrix.adapter import Adapter
 from qfsdp_matrix.runner import evidence, lifetime
 from qfsdp_matrix.runner.messages import Begin, Done, HostSpec, Order, Reply
+
+if TYPE_CHECKING:
+    from qfsdp_matrix.runner.damage import Snapshot
 
 # torchrun's variables describe the agents' job, not a case's group.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC")
@@ -51,7 +55,7 @@ def _rank_main(
     spec: HostSpec,
     seat: int,
     log: Path,
-    adapter: type[Adapter] | None,
+    snapshot: "Snapshot | None",
     inherited: list[Connection],
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -64,7 +68,7 @@ def _rank_main(
         os.environ["NCCL_HOSTID"] = f"qfsdp-seat-{seat}"
     from qfsdp_matrix.runner.rank import Rank
 
-    Rank(link, spec, seat, adapter).serve()
+    Rank(link, spec, seat, snapshot).serve()
 
 
 @dataclass
@@ -77,7 +81,8 @@ class Seat:
 class Host:
     def __init__(self, link: Connection, spec: HostSpec, log: Path) -> None:
         self._link, self._spec, self._log = link, spec, log
-        self._adapter: type[Adapter] | None = None
+        self._snapshot: Snapshot | None = None
+        self._to_import: list[str] = []
         self.seats: dict[int, Seat] = {}
         self._ranks: dict[int, int] = {}
         """The rank of each seat that is in the current job."""
@@ -98,10 +103,10 @@ class Host:
 
     def _preload(self) -> Reply:
         if self._spec.launcher == "fork":
-            from qfsdp_matrix.runner import rank
+            from qfsdp_matrix.runner import damage, rank
 
             try:
-                self._adapter = rank.preload(self._spec)
+                self._snapshot = damage.Snapshot(rank.preload(self._spec))
             except Exception as error:
                 return Reply(0, rank.failure(error), raised=True)
         return Reply(0)
@@ -110,7 +115,7 @@ class Host:
         if isinstance(message, Order):
             stacks = self._stacks() if message.action == "stacks" else {}
             if message.action == "kill":
-                self.kill(list(self._ranks))
+                self.kill(list(self.seats if self._snapshot else self._ranks))
             elif message.action == "keep":
                 self._ranks = {}
             self._link.send(Done(stacks))
@@ -125,6 +130,7 @@ class Host:
         self.kill([number for number, seat in self.seats.items() if not seat.process.is_alive()])
         self._ranks = dict(enumerate(begin.ranks))
         self._oom_kills = evidence.oom_kills()
+        self._catch_up()
         forking = self._spec.launcher == "fork"
         context: Any = multiprocessing.get_context("fork" if forking else "spawn")
         for number in self._ranks.keys() - self.seats.keys():
@@ -134,18 +140,31 @@ class Host:
                 [self._link, ours, *(s.link for s in self.seats.values())] if forking else []
             )
             process = context.Process(
-                target=_rank_main, args=(theirs, self._spec, number, log, self._adapter, inherited)
+                target=_rank_main, args=(theirs, self._spec, number, log, self._snapshot, inherited)
             )
             process.start()
             theirs.close()
             self.seats[number] = Seat(process, ours, log)
         self.reap()
 
+    def _catch_up(self) -> None:
+        """Import what earlier forks had to, so that the next ones need not."""
+        if self._snapshot and self._to_import:
+            for name in dict.fromkeys(self._to_import):
+                with suppress(Exception):  # then a fork that needs it meets the failure itself
+                    importlib.import_module(name)
+            self._to_import.clear()
+            self._snapshot = type(self._snapshot)(self._snapshot.adapter)
+            gc.freeze()
+
     def _relay(self, number: int) -> None:
         seat = self.seats[number]
         with suppress(EOFError, ConnectionError):
             if seat.link.poll():
-                self._link.send(seat.link.recv())
+                message = seat.link.recv()
+                if self._snapshot and isinstance(message, Reply):
+                    self._to_import += message.imported
+                self._link.send(message)
                 return
         seat.process.join(5)
         starved = evidence.oom_kills() > self._oom_kills

@@ -19,7 +19,7 @@ def detach(log: Path, on_parent_death: signal.Signals) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(on_parent_death))
     parent = multiprocessing.parent_process()
-    if parent and os.getppid() != parent.pid:
+    if parent and not parent.is_alive():
         os._exit(1)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(descriptor, 1)

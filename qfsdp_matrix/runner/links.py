@@ -2,15 +2,18 @@
 
 import multiprocessing
 import os
+import threading
 import uuid
-from multiprocessing import resource_tracker
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
-from typing import Protocol
+from typing import Any, Protocol
 from unittest import mock
 
-from qfsdp_matrix.results import Outcome
+from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.runner import evidence, host, lifetime
 from qfsdp_matrix.runner.messages import HostSpec
+
+_nursery = threading.Event()
 
 
 class Link(Protocol):
@@ -29,11 +32,23 @@ def start_quiet_tracker() -> None:
         resource_tracker.ensure_running()
 
 
+def start_nursery() -> None:
+    """Have `fork` hosts start from one process that has loaded torch.
+
+    It takes over multiprocessing's fork server, so only a program of our own may call it.
+    """
+    start_quiet_tracker()
+    multiprocessing.set_forkserver_preload([f"{__package__}.nursery"])
+    forkserver.ensure_running()
+    _nursery.set()
+
+
 class LocalLink:
-    """A host on this machine. It dies with the thread that made it."""
+    """A host on this machine. It does not outlive the program."""
 
     def __init__(self, spec: HostSpec) -> None:
-        context = multiprocessing.get_context("spawn")
+        nursed = spec.launcher == "fork" and _nursery.is_set()
+        context: Any = multiprocessing.get_context("forkserver" if nursed else "spawn")
         self.connection, theirs = context.Pipe()
         self._log = spec.scratch / f"host-{uuid.uuid4().hex}.log"
         self._process = context.Process(target=host.main, args=(theirs, spec, self._log))

@@ -4,18 +4,24 @@ The ranks move in lockstep: every command gets one `Reply` from each, and the ne
 for them all. So no rank can pair one check's collective with another's.
 """
 
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from qfsdp_matrix.results import Outcome
+from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.suite import Job, ModelSpec
+
+HOST_VARIABLES = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+LOOPBACK_VARIABLES = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+)
 
 
 @dataclass(frozen=True)
 class HostSpec:
-    source: str
-    """The adapter, as `registry.load_object` takes it."""
+    locator: str
+    """The adapter, as `locators.load` takes it."""
     device: str
     launcher: str
     model: ModelSpec | None
@@ -75,6 +81,8 @@ class Reply:
     """The error says only that a peer went away or did not answer."""
     damaged: bool = False
     """The process must not be used again."""
+    imported: tuple[str, ...] = ()
+    """Parts of torch that the rank had to import, which the next ones can be forked with."""
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,16 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import Client, Connection, Listener, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
-from qfsdp_matrix import environment
 from qfsdp_matrix.errors import RunStopped, UsageError
-from qfsdp_matrix.results import Environment, Outcome
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.results.cells import Environment, Outcome
+from qfsdp_matrix.runner import environment
 from qfsdp_matrix.runner.links import Link, LocalLink, start_quiet_tracker
 from qfsdp_matrix.runner.messages import HostSpec
-
-if TYPE_CHECKING:
-    from qfsdp_matrix.session import Matrix
 
 _PATIENCE = 300.0
 

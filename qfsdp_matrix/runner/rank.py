@@ -1,21 +1,28 @@
 """A rank: it obeys one command at a time, and stays alive after an exception."""
 
 import gc
+import sys
+from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
 
-from qfsdp_matrix import registry, torch_private
+from qfsdp_matrix import locators
 from qfsdp_matrix.adapter import Adapter
-from qfsdp_matrix.privacy import scrub
-from qfsdp_matrix.results import Outcome
-from qfsdp_matrix.runner import evidence
+from qfsdp_matrix.planning import plugins
+from qfsdp_matrix.results.cells import Outcome
+from qfsdp_matrix.results.privacy import scrub
+from qfsdp_matrix.runner import evidence, torch_private
 from qfsdp_matrix.runner.damage import Snapshot
 from qfsdp_matrix.runner.messages import Begin, Do, HostSpec, Join, Reply, Stage
+from qfsdp_matrix.runner.rehearsal import rehearse
 from qfsdp_matrix.runner.transport import uncarried_dtype
 from qfsdp_matrix.suite import SubjectError
+
+# torch's compiler, which some ops import when they first run. No backend's code is among these.
+_SLOW_TO_IMPORT = ("torch._inductor", "torch._functorch", "torch._dynamo", "functorch", "sympy")
 
 
 def preload(spec: HostSpec) -> type[Adapter]:
@@ -23,15 +30,20 @@ def preload(spec: HostSpec) -> type[Adapter]:
     # A process that has run an op on several threads deadlocks its forks.
     torch.set_num_threads(1)
     try:
-        registry.suite().preload(spec.rehearse, spec.model)
+        suite = plugins.suite()
+        if spec.model:
+            suite.preload_model(spec.model)
+        if spec.rehearse:
+            rehearse(spec.rehearse)
     except SubjectError as error:
         raise RuntimeError(f"the rehearsal failed: {error.__cause__}") from error
     try:
-        adapter: type[Adapter] = registry.load_object(spec.source)
+        adapter: type[Adapter] = locators.load(spec.locator)
         adapter().preload(spec.device)
     except (Exception, SystemExit) as error:
         raise SubjectError from error
     gc.freeze()
+    gc.set_threshold(50_000)  # building models makes many objects, and little garbage
     return adapter
 
 
@@ -48,13 +60,15 @@ def failure(error: BaseException) -> Outcome:
 
 class Rank:
     def __init__(
-        self, link: Connection, spec: HostSpec, seat: int, adapter: type[Adapter] | None
+        self, link: Connection, spec: HostSpec, seat: int, snapshot: Snapshot | None
     ) -> None:
-        self._link, self._spec, self._seat, self._adapter = link, spec, seat, adapter
-        self._snapshot: Snapshot | None = None
+        """A forked rank is given the snapshot of its parent, which has loaded the adapter."""
+        self._link, self._spec, self._seat, self._snapshot = link, spec, seat, snapshot
+        self._adapter = snapshot.adapter if snapshot else None
         self._stage = ("", False)
 
     def serve(self) -> None:
+        modules = len(sys.modules)
         while True:
             command = self._link.recv()
             try:
@@ -63,7 +77,9 @@ class Rank:
                 # Leaving now would bury the cause under the peers' transport errors.
                 outcome = failure(error)
                 reply = Reply(self._rank, outcome, True, evidence.is_transport(outcome))
-            self._link.send(reply)
+            new, modules = list(sys.modules)[modules:], len(sys.modules)
+            imported = tuple(name for name in new if name.startswith(_SLOW_TO_IMPORT))
+            self._link.send(replace(reply, imported=imported))
 
     def _obey(self, command: Begin | Join | Do) -> Reply:
         if isinstance(command, Begin):
@@ -92,8 +108,10 @@ class Rank:
             torch.cuda.set_device(self._device)
         if self._spec.launcher == "pool" and self._snapshot is None:
             self._snapshot = Snapshot(self._adapter)
-        self._trial = registry.suite().trial(
-            self._job, self._rank, self._adapter(), self._device, self._announce
+        adapter = self._adapter()
+        recipe = plugins.recipe_named(adapter.recipes, self._job.case.recipe)
+        self._trial = plugins.suite().trial(
+            self._job, self._rank, adapter, recipe, self._device, self._announce
         )
 
     def _announce(self, stage: str, shared: bool) -> None:

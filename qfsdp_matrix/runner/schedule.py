@@ -4,12 +4,11 @@ import multiprocessing
 import queue
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
-from qfsdp_matrix.ids import Case
-from qfsdp_matrix.plan import Plan
-from qfsdp_matrix.results import Cell
-from qfsdp_matrix.runner.judge import Judge
+from qfsdp_matrix.planning.plan import Plan
+from qfsdp_matrix.results.cells import Cell
+from qfsdp_matrix.results.ids import Case
 from qfsdp_matrix.runner.site import Site
 from qfsdp_matrix.runner.worker import Worker
 from qfsdp_matrix.suite import Suite
@@ -40,7 +39,11 @@ class _Backlog:
 
 
 def execute(
-    plan: Plan, site: Site, suite: Suite, judge: Judge, gpu_sets: Sequence[Sequence[str]]
+    plan: Plan,
+    site: Site,
+    suite: Suite,
+    cells_of: Callable[[Worker, Case, list[str]], Iterator[Cell]],
+    gpu_sets: Sequence[Sequence[str]],
 ) -> Generator[Cell, None, None]:
     """Cells as they finish, from one worker for each set of GPUs. Closing it ends every rank."""
     backlog = _Backlog(plan)
@@ -52,7 +55,7 @@ def execute(
         try:
             case = None
             while case := backlog.take(case.backend if case else None):
-                for cell in judge.cells(worker, case, plan[case]):
+                for cell in cells_of(worker, case, plan[case]):
                     finished.put(cell)
         except BaseException as error:
             finished.put(error)

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from qfsdp_matrix.runner.links import Link, LocalLink
-from qfsdp_matrix.runner.messages import HostSpec
+from qfsdp_matrix.runner.messages import HOST_VARIABLES, LOOPBACK_VARIABLES, HostSpec
 from qfsdp_matrix.suite import ModelSpec
 
 LOOPBACK = "127.0.0.1"
@@ -52,21 +51,15 @@ class Site:
     share_gpu: bool = False
     connect: Callable[[HostSpec], Sequence[Link]] = local_links
 
-    def host_spec(self, source: str, gpus: Sequence[str]) -> HostSpec:
-        variables = {
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-            "HF_HUB_OFFLINE": "1",
-            "OMP_NUM_THREADS": "1",
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+    def host_spec(self, locator: str, gpus: Sequence[str]) -> HostSpec:
+        variables = HOST_VARIABLES | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         if self.rendezvous.address[0].startswith("127."):
-            interface = "lo" if sys.platform == "linux" else "lo0"
-            variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+            variables |= LOOPBACK_VARIABLES
         if self.share_gpu:
             variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
         rehearse = self.scenarios if self.launcher == "fork" else frozenset()
         return HostSpec(
-            source,
+            locator,
             self.device,
             self.launcher,
             self.model,

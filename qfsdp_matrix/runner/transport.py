@@ -5,8 +5,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from qfsdp_matrix.findings import normalize
-from qfsdp_matrix.torch_private import lone_gloo_group, tree_leaves
+from qfsdp_matrix.results.signatures import normalize
+from qfsdp_matrix.runner.torch_private import lone_gloo_group, tree_leaves
 
 
 def uncarried_dtype(error: BaseException) -> torch.dtype | None:

@@ -1,4 +1,4 @@
-"""Runs one case at a time, with fresh ranks after any check that may have spoiled them."""
+"""Runs one case at a time, with a new process group after any check that raised."""
 
 import shutil
 import time
@@ -8,9 +8,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from qfsdp_matrix.errors import RunStopped
-from qfsdp_matrix.ids import CONTROL, Case
-from qfsdp_matrix.registry import Backend
-from qfsdp_matrix.results import Outcome
+from qfsdp_matrix.planning.plugins import Backend
+from qfsdp_matrix.results.cells import Outcome
+from qfsdp_matrix.results.ids import Case
 from qfsdp_matrix.runner.crew import Answer, Crew, HostLost
 from qfsdp_matrix.runner.messages import Do, Join
 from qfsdp_matrix.runner.site import Site
@@ -86,13 +86,20 @@ class Worker:
             if crew is None:
                 yield checks[0], Answer(self._broken[backend.name], True, True)
                 return
-            yield from self._direct(crew, job, checks)
-            crew.dismiss(keep=self._site.launcher == "pool")
+            answers = []
+            for check, answer in self._direct(crew, job, checks):
+                answers.append(answer)
+                yield check, answer
+            # The case's other checks get a new group. They keep the processes, as they would have
+            # after a pass, if the exception left those undamaged.
+            goes_on = len(answers) < len(checks) and not answers[-1].shared
+            launcher = self._site.launcher
+            crew.dismiss(keep=launcher == "pool" or (launcher == "fork" and goes_on))
         except HostLost as lost:
             raise RunStopped(f"the ranks' parent was lost: {lost.args[0].message}") from None
 
     def _direct(self, crew: Crew, job: Job, checks: list[str]) -> Iterator[tuple[str, Answer]]:
-        """Answers for at least one check. It stops where the rest need fresh ranks."""
+        """Answers for at least one check. It stops where the rest need a new group."""
         prepared = []
         for check in checks:
             answer = crew.ask(Do("prepare", check), "reference")
@@ -102,7 +109,7 @@ class Worker:
             yield check, answer
             if answer.shared or not crew.intact:
                 return
-        grouped = any(self._suite.check(job.case, check).grouped for check in prepared)
+        grouped = any(self._suite.needs(job.case, check).grouped for check in prepared)
         if grouped:
             join = Join(self._site.rendezvous.address, uuid.uuid4().hex, self._site.timeout)
             if failure := crew.ask(join, "launch").outcome:
@@ -124,9 +131,11 @@ class Worker:
             return None
         if name not in self._crews:
             # One backend's parent at a time, and the control's, which any red cell may call on.
-            for other in [other for other in self._crews if CONTROL not in (other, name)]:
+            for other in [
+                other for other in self._crews if self._suite.roles.control not in (other, name)
+            ]:
                 self._crews.pop(other).close()
-            links = self._site.connect(self._site.host_spec(backend.source, self._gpus))
+            links = self._site.connect(self._site.host_spec(backend.locator, self._gpus))
             self._crews[name] = Crew(links, self._stop, self._site.timeout)
             failure = self._crews[name].ready()
         if failure := failure or self._crews[name].begin(job).outcome:

@@ -7,7 +7,6 @@ import random
 import weakref
 from functools import cache, partial
 
-import native_ranks
 import pytest
 import torch
 import torch.distributed as dist
@@ -32,6 +31,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
+import on_ranks
 from qfsdp_matrix.native import quantize_
 
 RECIPES = [("int8", False), ("fp8", False), ("int8", True), ("fp8", True)]
@@ -425,7 +425,7 @@ def rank_cases(world):
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    return cache(lambda world: native_ranks.run(__name__, world, tmp_path_factory.mktemp("ranks")))
+    return cache(lambda world: on_ranks.run(__name__, world, tmp_path_factory.mktemp("ranks")))
 
 
 @pytest.mark.parametrize(

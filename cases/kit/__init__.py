@@ -1,0 +1,1 @@
+"""Models, set-ups, probes and checks in plain torch. Nothing here imports the harness."""

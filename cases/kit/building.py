@@ -1,0 +1,94 @@
+"""Builds the models that the checks compare. Every call gives a new one."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+from . import models
+from .data import Data, derive_seed
+from .lora import add_lora
+from .setups import Setup
+from .sharding import shard, sum_gradients_like_fsdp2
+from .subjects import Subject
+
+
+def float_model(setup: Setup, other_weights: bool = False) -> Subject:
+    """The model as the library is given it, with the batches of every rank."""
+    torch.manual_seed(derive_seed(setup.seed, other_weights))
+    with setup.under_test():
+        model = setup.model.build()
+    if other_weights:
+        setup.model.disturb(model)
+    if not setup.library.trainable:
+        model = add_lora(model)
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = setup.rounded(parameter.data)
+    data = Data(setup.model.sample, setup.seed, setup.device)
+    return Subject(model.to(setup.device), setup.library, data, setup.sources, setup.library.dtype)
+
+
+def reference(setup: Setup, quantize: bool = True) -> Subject:
+    """The same recipe on the unsharded model. Build it only while no process group exists."""
+    subject = float_model(setup)
+    shapes = {name: p.shape for name, p in subject.parameters().items()}
+    blocks = models.blocks(subject.model)
+    mixed = replace(subject, dtype=setup.dtype, cast=shapes if setup.param_dtype else {})
+    if quantize:
+        # A model that is already sharded calibrates under its mixed-precision policy.
+        calibrating = mixed if setup.order == "after" else subject
+        with setup.under_test("reference", shared=True):
+            torch.manual_seed(setup.seed)
+            mixed.model = setup.library.quantize(subject.model, calibrating.calibrate)
+    if setup.fsdp == "fsdp2":
+        sum_gradients_like_fsdp2(mixed.model, blocks)
+    return mixed
+
+
+def load_on_rank0(setup: Setup) -> None:
+    """Before a check's process group exists, ready the model that rank 0 alone would load.
+
+    As from a quantized checkpoint, it is untouched by the other ranks' stand-in weights.
+    """
+    if setup.rank0_load and setup.rank == 0 and setup.order == "before":
+        setup.loaded.append(reference(setup).model)
+
+
+def sharded(setup: Setup, other_weights: bool = False, quantize: bool = True) -> Subject:
+    """A model that is quantized and sharded in the set-up's order."""
+    loading = setup.rank0_load and not other_weights and quantize
+    subject = float_model(setup, other_weights or (loading and setup.rank != 0))
+    subject.sources = [setup.source]
+    blocks = models.blocks(subject.model)
+    standard = quantize and not other_weights
+
+    if quantize and setup.order == "before":
+        with setup.under_test("quantize", standard):
+            torch.manual_seed(setup.seed)
+            subject.model = setup.library.quantize(subject.model, subject.calibrate)
+        if loading and setup.rank == 0:
+            subject.model = setup.loaded.pop()
+    with setup.under_test("shard", standard):
+        subject.model = _shard(setup, subject.model, blocks, loading)
+        subject.dtype = setup.dtype
+        for step in setup.after_sharding:
+            step(subject)
+    if quantize and setup.order == "after":
+        with setup.under_test("quantize", standard):
+            torch.manual_seed(setup.seed)
+            subject.model = setup.library.quantize_sharded(subject.model, subject.calibrate)
+    return subject
+
+
+def _shard(setup: Setup, model: nn.Module, blocks: list[str], loading: bool) -> nn.Module:
+    broadcast = loading and setup.fsdp == "fsdp2"
+    state = model.state_dict() if broadcast and setup.rank == 0 else {}
+    for wrap in setup.before_sharding:
+        model = wrap(model, blocks, setup)
+    model = shard(setup, model, blocks, sync=loading)
+    if broadcast:
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, state, options=options)
+    return model

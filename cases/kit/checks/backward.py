@@ -1,0 +1,66 @@
+"""The same parameters are trainable, and their gradients and the input's match."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import building
+from ..check import Check
+from ..setups import Setup
+from ..subjects import Subject
+from ..tensors import rms
+from ..verdict import Verdict
+
+# A gradient that is zero but for rounding, like a key bias's, is judged against this share of
+# the typical one.
+NEGLIGIBLE = 1e-3
+
+
+class Gradients(NamedTuple):
+    trainable: list[str]
+    inputs: dict[int, Tensor | None]
+    parameters: dict[str, Tensor]
+
+
+def _observe(subject: Subject) -> Gradients:
+    inputs = subject.backward(0)
+    gradients = subject.gradients()
+    return Gradients(subject.structure()[0], inputs, gradients)
+
+
+def expect(setup: Setup) -> Gradients:
+    return _observe(building.reference(setup))
+
+
+def verify(setup: Setup, expected: Gradients, verdict: Verdict) -> None:
+    subject = building.sharded(setup)
+    with setup.under_test():
+        actual = _observe(subject)
+
+    for name in sorted({*actual.trainable} ^ {*expected.trainable}):
+        state = "trainable" if name in actual.trainable else "not trainable"
+        verdict.wrong(
+            "other parameters are trainable", f"{name} is {state}, unlike the reference's"
+        )
+    if not expected.parameters:
+        verdict.wrong("nothing learns", "no parameter gets a gradient without FSDP", "reference")
+    allowed, floor = setup.gradient_tolerance, NEGLIGIBLE * rms(expected.parameters.values())
+    for name in expected.parameters | actual.parameters:
+        got, wanted = actual.parameters.get(name), expected.parameters.get(name)
+        if got is None:
+            verdict.wrong("a gradient is missing", f"{name} has none")
+        else:
+            wanted = torch.zeros_like(got) if wanted is None else wanted
+            what = f"the gradient of {name}"
+            verdict.compare(
+                "a gradient differs from the reference", what, got, wanted, allowed, floor
+            )
+    got, wanted = actual.inputs[setup.source], expected.inputs[setup.source]
+    if wanted is not None and got is not None:
+        verdict.compare("the input's gradient differs", "it", got, wanted, allowed)
+    elif wanted is not None:
+        verdict.wrong("a gradient is missing", "the input has none")
+
+
+CHECK = Check(expect, verify, explained_by=("forward",), gradients=True)

@@ -1,0 +1,26 @@
+"""One way to quantize, as plain functions and the claims that the checks hold it to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Quantize = Callable[[nn.Module, Callable[[nn.Module], None]], nn.Module]
+"""Takes a model and the function that calibrates it, and returns the quantized model."""
+
+
+@dataclass(frozen=True)
+class Library:
+    quantize: Quantize
+    quantize_sharded: Quantize
+    dequantize: Callable[[Tensor], Tensor | None] = lambda weight: None
+    optimizer: Callable[[str], Callable[..., Any]] = lambda kind: getattr(torch.optim, kind)
+    trainable: bool = False
+    saves_memory: bool = True
+    quantizes: bool = True
+    dtype: torch.dtype = torch.float32
+    packed: bool = False
+    """The weight is opaque bytes."""
+    experts: bool = False

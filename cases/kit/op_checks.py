@@ -1,0 +1,154 @@
+"""The op cells as checks: each op on a recipe's weight, against the dequantized weight."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import dispatch, models, tensors, torch_private
+from .check import Check
+from .data import derive_seed
+from .ops import DISPATCH, OPS, Op
+from .setups import Setup
+from .verdict import Verdict, distance, tolerance
+
+MATRIX = (models.HIDDEN, models.WIDTH)
+EXPERTS = (4, 64, models.WIDTH)
+
+
+class Attempt(NamedTuple):
+    text: str
+    call: Any
+    weights: tuple[Tensor, Tensor]
+    values: tuple[Tensor | None, Tensor | None]
+
+
+def _metadata(weight: Tensor) -> set[str]:
+    """The public attributes that are set. A back-reference to the layer is no metadata."""
+    return {
+        name
+        for name, value in vars(weight).items()
+        if not (name.startswith("_") or value is None or isinstance(value, nn.Module))
+    }
+
+
+def _kind(tensor: Tensor) -> type:
+    return Tensor if type(tensor) is nn.Parameter else type(tensor)
+
+
+def _weight(setup: Setup, shape: tuple[int, ...], index: int) -> Tensor:
+    torch.manual_seed(derive_seed(setup.seed, index))
+    dtype = setup.library.dtype
+    layer = models.linear(shape[-1], torch.Size(shape[:-1]).numel(), bias=False)
+    layer.weight = nn.Parameter(layer.weight.detach().view(shape), setup.library.trainable)
+
+    def calibrate(model: nn.Module) -> None:
+        if len(shape) == 2:  # a Linear cannot run a stack of experts
+            with torch.no_grad():
+                model(torch.randn(models.TOKENS, shape[-1]).to(setup.device, dtype))
+
+    model = nn.Sequential(layer).to(setup.device, dtype)
+    quantized = setup.library.quantize(model, calibrate)
+    # The parameter itself: some layers compute `.weight` when it is read.
+    parameters = dict(quantized.named_parameters()) | dict(quantized.named_buffers())
+    if "0.weight" in parameters:
+        return parameters["0.weight"]
+    return max(parameters.values(), key=lambda tensor: tensor.numel())
+
+
+def _values(setup: Setup, weight: Tensor) -> Tensor | None:
+    """What the weight stands for or, if it is opaque, its bytes."""
+    values = tensors.master(weight)
+    if values is None or not (tensors.is_wrapper(weight) or setup.library.packed):
+        values = tensors.values(weight, setup.library)
+    return None if values is None else values.clone()
+
+
+def _verify(setup: Setup, op: Op, attempt: Attempt, verdict: Verdict) -> None:
+    weight, text = attempt.weights[0], attempt.text
+    kind, metadata = _kind(weight), _metadata(weight)
+    with setup.under_test(), torch.no_grad():
+        try:
+            result = attempt.call(*attempt.weights)
+        except Exception as error:
+            error.add_note(f"in {text}")
+            raise
+    if any(values is None for values in attempt.values):
+        verdict.untested("the adapter has no `dequantize` for this weight to compare with")
+        return
+    wanted = attempt.call(*attempt.values)
+    if isinstance(wanted, bool):
+        if result != wanted:
+            verdict.wrong("an op gives another answer", f"{text} is {result}, not {wanted}")
+        return
+    pieces, targets = ([r] if isinstance(r, Tensor) else list(r) for r in (result, wanted))
+    if len(pieces) != len(targets):
+        detail = f"{text} gives {len(pieces)} pieces, not {len(targets)}"
+        verdict.wrong("an op gives another shape", detail)
+    for piece, target in zip(pieces, targets, strict=False):
+        piece = torch_private.awaited(piece)
+        if _kind(piece) is not kind:
+            detail = f"{text} gives a {_kind(piece).__name__}, not a {kind.__name__}"
+            verdict.wrong("an op drops the quantized type", detail)
+        elif lost := sorted(metadata - _metadata(piece)):
+            verdict.wrong("an op drops the metadata", f"{text} loses {', '.join(lost)}")
+        elif piece.shape != target.shape:
+            detail = f"{text} has shape {list(piece.shape)}, not {list(target.shape)}"
+            verdict.wrong("an op gives another shape", detail)
+        elif piece.device != target.device:
+            verdict.wrong("an op gives another device", f"{text} is on {piece.device.type}")
+        elif op.keeps != "shape":
+            _compare(setup, op, attempt, piece, target, verdict)
+
+
+def _compare(
+    setup: Setup, op: Op, attempt: Attempt, piece: Tensor, target: Tensor, verdict: Verdict
+) -> None:
+    cause, text, source = "an op changes the values", attempt.text, attempt.values[0]
+    with setup.under_test():
+        values = _values(setup, piece)
+    assert values is not None and source is not None
+    cast = op.keeps == "rounded" and target.dtype != source.dtype
+    if cast and setup.library.packed:
+        if not tensors.same_bits(values, source):
+            verdict.wrong("an op casts packed bytes", f"{text} turns them into {values.dtype}")
+    elif cast:
+        if piece.dtype != target.dtype:
+            verdict.wrong("an op ignores the dtype", f"{text} is still {piece.dtype}")
+        allowed = max(tolerance(dtype, reordered=True) for dtype in (target.dtype, source.dtype))
+        verdict.compare(cause, text, values, target, allowed)
+    elif op.keeps == "zeros":
+        if values.shape != target.shape or values.double().ne(0).any():
+            verdict.wrong(cause, f"{text} does not hold zeros")
+    elif not tensors.same_bits(values, target):
+        gap = distance(values, target)
+        verdict.wrong(cause, f"{text} is off by {gap:.2g} (relative L2), and must keep the bits")
+
+
+def _attempts(calls: dict[str, Any], setup: Setup) -> list[Attempt]:
+    attempts = []
+    for shape in (MATRIX, EXPERTS) if setup.library.experts else (MATRIX,):
+        for text, call in calls.items():
+            with setup.under_test("reference", shared=True):
+                w, v = _weight(setup, shape, 0), _weight(setup, shape, 1)
+                values = _values(setup, w), _values(setup, v)
+            attempts.append(Attempt(f"{text} on a {len(shape)}-D weight", call, (w, v), values))
+    return attempts
+
+
+def _op_check(op: Op) -> Check:
+    def verify(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
+        for attempt in attempts:
+            _verify(setup, op, attempt, verdict)
+
+    return Check(partial(_attempts, op.calls), verify, launches=lambda _: (op.ranks,))
+
+
+def _dispatch(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
+    dispatch.try_fsdp2_ops(lambda shape: _weight(setup, shape, 0), setup.device, verdict)
+
+
+OP_CHECKS = {name: _op_check(op) for name, op in OPS.items()} | {
+    DISPATCH: Check(partial(_attempts, {DISPATCH: None}), _dispatch, launches=lambda _: (2,))
+}

@@ -1,0 +1,149 @@
+"""The scenarios. Each is one change to a set-up, and several can be applied together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+
+from . import models, torch_private
+from .lora import LowRank
+from .setups import Setup, Wrap
+from .subjects import Subject
+from .tensor_parallel import parallelize
+
+
+@dataclass(frozen=True)
+class Scenario:
+    modify: Callable[[Setup], Setup]
+    sets: tuple[str, ...] = ()
+    """What it decides alone. Two scenarios that set the same thing cannot combine."""
+    world_size: int | None = None
+    fits: Callable[[int], bool] = lambda ranks: True
+    only_fsdp: str | None = None
+    only_order: str | None = None
+
+
+MODEL = "the model"
+
+
+def _model(blueprint: models.Blueprint, min_ranks: int = 1) -> Scenario:
+    return Scenario(
+        lambda setup: replace(setup, model=blueprint),
+        sets=(MODEL,),
+        fits=lambda ranks: ranks >= min_ranks,
+    )
+
+
+def _wrapping(setup: Setup, wrap: Wrap) -> Setup:
+    return replace(setup, before_sharding=(*setup.before_sharding, wrap))
+
+
+def _options(setup: Setup, **options: Any) -> Setup:
+    return replace(setup, fsdp_options={**setup.fsdp_options, **options})
+
+
+def _pairs(ranks: int) -> bool:
+    return ranks >= 4 and ranks % 2 == 0
+
+
+def _mixed(dtype: torch.dtype) -> Scenario:
+    def modify(setup: Setup) -> Setup:
+        # It has no single unsharded equal: a library may round before or after it quantizes.
+        setup = replace(setup, param_dtype=dtype, reordered=True)
+        if setup.fsdp == "fsdp1":
+            return _options(setup, mixed_precision=fsdp.MixedPrecision(param_dtype=dtype))
+        return _options(setup, mp_policy=fsdp.MixedPrecisionPolicy(dtype))
+
+    return Scenario(modify, sets=("param_dtype",))
+
+
+def _warm(setup: Setup) -> Setup:
+    def step(subject: Subject) -> None:
+        subject.backward("warm")
+        subject.model.zero_grad()
+
+    return replace(setup, after_sharding=(*setup.after_sharding, step))
+
+
+def _cpu_offload(setup: Setup) -> Setup:
+    if setup.fsdp == "fsdp1":
+        return _options(setup, cpu_offload=fsdp.CPUOffload(offload_params=True))
+    return _options(setup, offload_policy=fsdp.CPUOffloadPolicy(setup.device.type == "cuda"))
+
+
+def _recompute(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
+    for name in blocks:
+        model.set_submodule(name, torch_private.checkpoint_wrapper(model.get_submodule(name)))
+    return model if blocks else torch_private.checkpoint_wrapper(model)
+
+
+def _compile(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
+    if not setup.launch:  # later launches only load a checkpoint, which compiling has no part in
+        torch_private.never_fall_back_to_eager()
+        for name in blocks or [""]:
+            # Inductor's fused kernels round differently from the reference's, which a quantizer
+            # magnifies. This backend traces all the same, and keeps the bits.
+            model.get_submodule(name).compile(backend="aot_eager")
+    return model
+
+
+def _flat_params(setup: Setup) -> Setup:
+    # A flat parameter is all frozen or all trainable, so users wrap their adapters apart.
+    return _options(replace(setup, more_units=(LowRank,)), use_orig_params=False)
+
+
+def _hsdp(setup: Setup) -> Setup:
+    setup = replace(setup, mesh_names=("replicate", "shard"))
+    if setup.fsdp == "fsdp1":
+        return _options(setup, sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD)
+    return setup
+
+
+def _tensor_parallel(setup: Setup) -> Setup:
+    return replace(
+        _wrapping(setup, lambda model, blocks, setup: parallelize(model, setup.mesh["tp"])),
+        model=models.ONE_BLOCK,
+        mesh_names=("dp", "tp"),
+        source_of=lambda rank: setup.source_of(rank // 2),  # a pair runs the same batches
+        reordered=True,
+    )
+
+
+# In the order in which they are applied.
+SCENARIOS = {
+    "base": Scenario(lambda setup: setup),
+    "same_data": Scenario(lambda setup: replace(setup, source_of=lambda rank: 0)),
+    "single_unit": _model(models.SINGLE_LINEAR),
+    "odd_dims": _model(models.ODD_DIMS),
+    "uneven": Scenario(
+        lambda setup: replace(setup, model=models.uneven(setup.world_size)),
+        sets=(MODEL,),
+        world_size=3,
+        fits=lambda ranks: ranks >= 2,
+    ),
+    "empty_shard": _model(models.ONE_ROW_HEAD, min_ranks=2),
+    "warm": Scenario(_warm, only_order="after"),
+    "mixed_bf16": _mixed(torch.bfloat16),
+    "mixed_fp16": _mixed(torch.float16),
+    "tied": _model(models.TIED),
+    "moe": _model(models.EXPERTS, min_ranks=2),
+    "transformer": _model(models.DECODER),
+    "rank0_load": Scenario(
+        lambda setup: replace(setup, rank0_load=True), fits=lambda ranks: ranks >= 2
+    ),
+    "cpu_offload": Scenario(_cpu_offload),
+    "tensor_parallel": Scenario(_tensor_parallel, (MODEL, "the mesh"), world_size=4, fits=_pairs),
+    "recompute": Scenario(lambda setup: _wrapping(setup, _recompute)),
+    "compile": Scenario(lambda setup: _wrapping(setup, _compile)),
+    "flat_params": Scenario(_flat_params, only_fsdp="fsdp1"),
+    "hsdp": Scenario(_hsdp, ("the mesh",), world_size=4, fits=_pairs),
+}
+
+
+def apply(names: Sequence[str], setup: Setup) -> Setup:
+    for name in sorted(names, key=list(SCENARIOS).index):
+        setup = SCENARIOS[name].modify(setup)
+    return setup

@@ -1,0 +1,99 @@
+"""A set-up: everything that one rank needs to build a case's models. The defaults are `base`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from . import models
+from .library import Library
+from .subjects import Subject
+from .verdict import tolerance
+
+
+class UnderTest(Protocol):
+    """Marks the code inside as the library's or FSDP's, so that its exceptions are not ours.
+
+    `stage` names it, and `shared` says that every check goes through it alike.
+    """
+
+    def __call__(
+        self, stage: str | None = None, shared: bool = False
+    ) -> AbstractContextManager[None]: ...
+
+
+Wrap = Callable[[nn.Module, list[str], "Setup"], nn.Module]
+"""Takes a model and its blocks' names, and returns the model."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    library: Library
+    fsdp: str = "fsdp2"
+    order: str = "before"
+    world_size: int = 2
+    """The case's. A check's later launches may have other sizes."""
+    rank: int = 0
+    launch: int = 0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    seed: int = 0
+    folder: Path = Path()
+    """Shared by the ranks, and by the case's launches."""
+    under_test: UnderTest = lambda stage=None, shared=False: nullcontext()
+
+    # What scenarios change.
+    model: models.Blueprint = models.BASE
+    source_of: Callable[[int], int] = lambda rank: rank
+    """Whose batches a rank runs."""
+    param_dtype: torch.dtype | None = None
+    mesh_names: tuple[str, str] | None = None
+    """Of a 2-D mesh, whose second dimension is a pair of ranks."""
+    reordered: bool = False
+    """Outputs are summed or rounded in another order than the reference's."""
+    before_sharding: tuple[Wrap, ...] = ()
+    after_sharding: tuple[Callable[[Subject], None], ...] = ()
+    fsdp_options: Mapping[str, Any] = field(default_factory=dict)
+    """Keyword arguments for this generation of FSDP."""
+    more_units: tuple[type[nn.Module], ...] = ()
+    """Layers that are units of their own, beside the blocks."""
+    rank0_load: bool = False
+    loaded: list[nn.Module] = field(default_factory=list)
+    """See `building.load_on_rank0`."""
+
+    @property
+    def source(self) -> int:
+        return self.source_of(self.rank)
+
+    @property
+    def sources(self) -> list[int]:
+        return sorted({self.source_of(rank) for rank in range(self.world_size)})
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that the sharded model computes in."""
+        return self.param_dtype or self.library.dtype
+
+    @property
+    def output_tolerance(self) -> float:
+        return tolerance(self.dtype, self.reordered)
+
+    @property
+    def gradient_tolerance(self) -> float:
+        return max(tolerance(dtype, reordered=True) for dtype in (self.dtype, self.library.dtype))
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        ranks = dist.get_world_size()
+        shape = (ranks // 2, 2) if self.mesh_names else (ranks,)
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=self.mesh_names)
+
+    def rounded(self, weight: torch.Tensor) -> torch.Tensor:
+        """Exact in both dtypes, so it cannot matter whether a library casts or quantizes first."""
+        return weight.to(self.dtype).to(self.library.dtype)

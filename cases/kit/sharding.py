@@ -1,0 +1,50 @@
+"""Shards a model with either generation of FSDP."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
+
+from . import torch_private
+from .setups import Setup
+
+
+def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False) -> nn.Module:
+    """Each block is a unit, inside the root's. `sync` has FSDP1 take the weights from rank 0."""
+    mesh = setup.mesh["dp"] if "dp" in (setup.mesh_names or ()) else setup.mesh
+    units = [model.get_submodule(name) for name in blocks]
+    units += [module for module in model.modules() if isinstance(module, setup.more_units)]
+    if setup.fsdp == "fsdp2":
+        for unit in (*units, model):
+            fsdp.fully_shard(unit, mesh=mesh, **setup.fsdp_options)
+        return model
+    options: dict[str, Any] = {"use_orig_params": True, **setup.fsdp_options}
+    return fsdp.FullyShardedDataParallel(
+        model,
+        auto_wrap_policy=partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__),
+        device_id=setup.device,
+        device_mesh=mesh if setup.mesh_names else None,
+        sync_module_states=sync,
+        **options,
+    )
+
+
+def sum_gradients_like_fsdp2(model: nn.Module, blocks: list[str]) -> None:
+    """Give an unsharded model the autograd node that FSDP2 puts on each unit's inputs.
+
+    With it, the gradients from inside a block are summed before those from outside. Another order
+    changes the last bit, which a recipe that quantizes gradients turns into a whole step.
+    """
+
+    def through_a_node(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.view_as(tensor) if tensor.requires_grad else tensor
+
+    def hook(_: nn.Module, *inputs: Any) -> Any:
+        return torch_private.tree_map_only(torch.Tensor, through_a_node, inputs)
+
+    for name, module in model.named_modules():
+        if name in blocks:
+            module.register_forward_pre_hook(hook, with_kwargs=True)

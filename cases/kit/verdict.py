@@ -1,0 +1,86 @@
+"""Compares numbers, and keeps the first mismatch.
+
+A mismatch never raises: a rank that left a check early would strand its peers in a collective.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+# Right fp32 results differ by up to 7e-7, and a fault of 1e-3 must be caught.
+_FLOOR = 1e-4
+
+
+def tolerance(dtype: torch.dtype, reordered: bool) -> float:
+    """The relative L2 error allowed.
+
+    The same kernels on the same data give the same bits, so outputs get a quarter of the dtype's
+    epsilon. Values that are summed or rounded in another order get three times it.
+    """
+    return max(_FLOOR, torch.finfo(dtype).eps * (3 if reordered else 0.25))
+
+
+def distance(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """Relative L2 error. `floor` is the least root-mean-square that the divisor may have."""
+    if actual.shape != expected.shape:
+        return math.inf
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    gap = float((actual - expected).norm())
+    size = max(float(expected.norm()), floor * expected.numel() ** 0.5)
+    if gap == 0:
+        return 0.0
+    return gap / size if size and math.isfinite(gap) else math.inf
+
+
+@dataclass
+class Verdict:
+    status: Literal["pass", "wrong", "error", "untested"] = "pass"
+    cause: str = ""
+    message: str = ""
+    stage: str | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    closest: tuple[float, float] | None = None
+    """The error and the tolerance of the comparison that came nearest to failing."""
+
+    def wrong(self, cause: str, detail: str, stage: str | None = None) -> None:
+        """`cause` names the kind of fault, and `detail` says what differed and by how much."""
+        if self.status != "wrong":
+            self.status, self.cause, self.stage = "wrong", cause, stage
+            self.message = f"{cause}: {detail}"
+
+    def error(self, message: str) -> None:
+        if self.status != "wrong":
+            self.status, self.message = "error", message
+
+    def untested(self, reason: str) -> None:
+        if self.status == "pass":
+            self.status, self.message = "untested", reason
+
+    def compare(
+        self,
+        cause: str,
+        what: str,
+        actual: Tensor,
+        expected: Tensor,
+        allowed: float,
+        floor: float = 0.0,
+    ) -> None:
+        if self.status == "wrong":
+            return
+        error = distance(actual, expected, floor)
+        if not self.closest or error / allowed > self.closest[0] / self.closest[1]:
+            self.closest = error, allowed
+        if actual.shape != expected.shape:
+            self.wrong(cause, f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
+        elif not expected.double().isfinite().all():
+            detail = f"{what} holds NaN or Inf without FSDP too"
+            self.wrong("the reference is not finite", detail, "reference")
+        elif not actual.double().isfinite().all():
+            self.wrong(cause, f"{what} holds NaN or Inf")
+        elif error > allowed:
+            self.wrong(
+                cause, f"{what} is off by {error:.2g} (relative L2; tolerance {allowed:.2g})"
+            )

@@ -1,0 +1,38 @@
+"""An adapter's recipe, as the plain functions that the kit takes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from qfsdp_matrix import Adapter, Calibrate, Recipe
+
+from .kit.library import Library, Quantize
+
+
+def has_fsdp1_call(adapter: Adapter) -> bool:
+    return type(adapter).quantize_for_fsdp1 is not Adapter.quantize_for_fsdp1
+
+
+def library(adapter: Adapter, recipe: Recipe, fsdp: str | None) -> Library:
+    def bound(method: Callable[[nn.Module, Recipe, Calibrate], object]) -> Quantize:
+        def quantize(model: nn.Module, calibrate: Calibrate) -> nn.Module:
+            made = method(model, recipe, calibrate)
+            if not isinstance(made, nn.Module):
+                raise TypeError(f"the adapter must return the model, and it returned {made!r}")
+            return made
+
+        return quantize
+
+    return Library(
+        bound(adapter.quantize_for_fsdp1 if fsdp == "fsdp1" else adapter.quantize_before_shard),
+        bound(adapter.quantize_after_shard),
+        adapter.dequantize,
+        lambda kind: adapter.optimizer(kind, recipe),
+        trainable=recipe.trainable,
+        saves_memory=recipe.saves_memory,
+        quantizes=recipe.quantizes,
+        dtype=getattr(torch, recipe.dtype),
+        packed=recipe.weight == "packed",
+        experts=recipe.experts,
+    )

@@ -1,0 +1,1 @@
+"""Models that come from outside the kit: through transformers, or from a user's file."""

@@ -1,0 +1,152 @@
+"""The user's own model: `hf:NAME_OR_DIR` or `FILE.py:FACTORY`."""
+
+import gc
+import importlib.util
+import logging
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qfsdp_matrix.suite import ModelSpec, UsageError, locators
+
+from ..kit import models
+from .dropout import without_dropout
+
+HF = "hf:"
+_BYTES_PER_RANK = 500 * 2**20
+
+
+def locate(text: str | None, layers: int | None) -> ModelSpec | None:
+    """What --model and --layers name, in a form that holds in any working directory."""
+    if not text:
+        if layers:
+            raise UsageError("--layers needs --model hf:NAME_OR_DIR")
+        return None
+    if not text.startswith(HF):
+        return ModelSpec(locators.absolute(text), layers)
+    if (folder := Path(text.removeprefix(HF)).expanduser()).is_dir():
+        text = f"{HF}{folder.resolve()}"
+    return ModelSpec(text, layers, packages=("transformers",))
+
+
+def blueprint(spec: ModelSpec) -> models.Blueprint:
+    make: Callable[[], nn.Module]
+    if spec.locator.startswith(HF):
+        from . import hugging_face
+
+        name = spec.locator.removeprefix(HF)
+        make = partial(hugging_face.build, name, spec.layers)
+        sample = models.tokens(hugging_face.vocabulary(name))
+    else:
+        factory = locators.load(spec.locator)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            sample = _like(*_unpack(factory()))
+        make = partial(_made_by, factory)
+
+    def build() -> nn.Module:
+        gc.collect()  # hooks and FSDP's state keep the last model in a cycle
+        return make()
+
+    return models.Blueprint(spec.locator, build, sample, _disturb)
+
+
+def _made_by(factory: Callable[[], object]) -> nn.Module:
+    return without_dropout(_unpack(factory())[0])
+
+
+def _unpack(made: object) -> tuple[nn.Module, Tensor | None]:
+    match made:
+        case nn.Module():
+            return made, None
+        case (nn.Module() as model, Tensor() as example):
+            return model, example
+    raise UsageError(
+        "the factory must return an nn.Module, or a pair of one and an example input tensor;"
+        f" it returned a {type(made).__name__}"
+    )
+
+
+def _like(model: nn.Module, example: Tensor | None) -> Callable[[torch.Generator, int], Tensor]:
+    """Random batches like the example or, with none, for the model's first layer."""
+    if example is None:
+        first = next((m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)), None)
+        if isinstance(first, nn.Embedding):
+            return models.tokens(first.num_embeddings)
+        return models.features(first.in_features if first else 1)
+    shape = example.shape
+    if example.is_floating_point():
+        return lambda generator, rank: torch.randn(shape, generator=generator) * (1.5 + rank % 3)
+    limit = 2 if example.is_meta else max(int(example.max()) + 1, 2)
+    return lambda generator, rank: torch.randint(limit, shape, generator=generator)
+
+
+@torch.no_grad()
+def _disturb(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.mul_(torch.rand_like(parameter).mul_(0.5).add_(0.5))
+
+
+def inspect(spec: ModelSpec, loads: Collection[tuple[int, int]], free_bytes: int) -> str:
+    """Refuse a model that cannot be tested here. Return the name to publish for it."""
+    hub = spec.locator.startswith(HF)
+    if hub and importlib.util.find_spec("transformers") is None:
+        raise UsageError("--model hf: needs transformers: pip install transformers")
+    if not hub and locators.file_of(spec.locator) is None:
+        raise UsageError(f"--model takes hf:NAME_OR_DIR or FILE.py:FACTORY, not {spec.locator!r}")
+    if spec.layers and not hub:
+        raise UsageError("--layers rebuilds a model from its config, so it needs --model hf:...")
+    logging.disable(logging.WARNING)  # transformers imports the backends, which greet the terminal
+    try:
+        _refuse_unfit(skeleton(spec), loads, free_bytes)
+        if hub and not spec.layers:
+            from . import hugging_face
+
+            hugging_face.fetch_weights(spec.locator.removeprefix(HF))
+    except UsageError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip()}"
+        raise UsageError(f"cannot load the model {spec.locator}: {reason}") from None
+    finally:
+        logging.disable(logging.NOTSET)
+    name = locators.public_name(spec.locator)
+    if hub and (folder := Path(spec.locator.removeprefix(HF))).is_dir():
+        name = HF + folder.resolve().name
+    return f"{name} --layers {spec.layers}" if spec.layers else name
+
+
+def skeleton(spec: ModelSpec) -> nn.Module:
+    """The model on the meta device, so that even a huge one is measured at once."""
+    if spec.locator.startswith(HF):
+        from . import hugging_face
+
+        with torch.device("meta"):
+            return hugging_face.from_config(spec.locator.removeprefix(HF), spec.layers)
+    factory = locators.load(spec.locator)
+    try:
+        with torch.device("meta"):
+            return _unpack(factory())[0]
+    except (RuntimeError, NotImplementedError):  # it reads a tensor's values as it builds
+        return _unpack(factory())[0]
+
+
+def _refuse_unfit(model: nn.Module, loads: Collection[tuple[int, int]], free_bytes: int) -> None:
+    if not any(isinstance(module, nn.Linear) for module in model.modules()):
+        raise UsageError(
+            "the model has nothing to quantize: the recipes act on nn.Linear, and it has none"
+        )
+    count = sum(parameter.numel() for parameter in model.parameters())
+    needs = ((ranks * (count * each + _BYTES_PER_RANK), ranks) for ranks, each in loads)
+    needed, ranks = max(needs, default=(0, 0))
+    if needed > free_bytes:
+        raise UsageError(
+            f"the model is too large for this machine: {count / 1e6:,.0f}M parameters on {ranks}"
+            f" ranks need about {needed / 2**30:,.1f} GiB, of {free_bytes / 2**30:.1f} free."
+            " Try --layers 1, a smaller --world-size, a recipe with frozen weights, or checks"
+            " other than optimizer and reshard"
+        )

@@ -1,0 +1,1 @@
+"""What results mean. Nothing here reads anything else, or imports torch."""

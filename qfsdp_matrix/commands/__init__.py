@@ -1,0 +1,1 @@
+"""One module for each subcommand: the only place where the other packages meet."""

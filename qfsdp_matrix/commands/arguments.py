@@ -1,0 +1,149 @@
+"""The command line's grammar. It imports nothing heavy, so that --help is instant."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import TypeVar
+
+from qfsdp_matrix.planning.settings import DEVICES, LAUNCHERS, PROFILES, Execution, Selection
+
+FORMATS = ("html", "markdown", "csv", "junit", "record")
+_Settings = TypeVar("_Settings", Selection, Execution)
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (re.fullmatch(r"\s*\d{1,12}\s*", text) and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"give a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    if not (math.isfinite(value := float(text)) and 0 < value <= 86400):
+        raise argparse.ArgumentTypeError("give a number of seconds above 0, at most 86400")
+    return value
+
+
+def _part(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
+    if not (match and 1 <= int(match[1]) <= int(match[2])):
+        raise argparse.ArgumentTypeError("give K/N, with K from 1 to N, such as 2/4")
+    return int(match[1]), int(match[2])
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "selection", "An axis flag may repeat, and replaces the profile's choice for that axis."
+    ).add_argument
+    add("patterns", nargs="*", metavar="PATTERN", help="a glob or a prefix of cell ids")
+    add(
+        "--profile",
+        choices=PROFILES,
+        default="default",
+        help="one recipe for each backend; every recipe (the default); every scenario too",
+    )
+    for flag, dest, metavar, text in (
+        ("--backend", "backends", "B", "such as torchao, bitsandbytes, modelopt or native"),
+        ("--recipe", "recipes", "R", "such as nf4; `doctor` lists them"),
+        ("--fsdp", "fsdp", "F", "fsdp1 or fsdp2"),
+        ("--order", "orders", "O", "quantize `before` or `after` sharding"),
+        (
+            "--scenario",
+            "scenarios",
+            "S",
+            "such as uneven, or several at once: mixed_bf16+recompute",
+        ),
+        ("--check", "checks", "C", "such as forward or checkpoint; `op` for the op cells"),
+        ("--adapter", "adapters", "FILE.py:CLASS", "your own adapter; alone unless --backend"),
+    ):
+        add(flag, dest=dest, metavar=metavar, action="append", default=[], help=text)
+    add(
+        "--world-size",
+        dest="world_sizes",
+        metavar="N",
+        type=int,
+        action="append",
+        default=[],
+        help="the number of ranks",
+    )
+    add("--model", metavar="hf:NAME_OR_DIR|FILE.py:FACTORY", help="run the checks on your model")
+    add("--layers", metavar="N", type=_whole(1, 1000), help="N layers, with random weights")
+    add("--seed", metavar="N", type=_whole(0, 2**32 - 1), default=0, help="for weights and data")
+    add("--split", metavar="K/N", type=_part, help="only the K-th of N even parts; see `merge`")
+
+
+def add_execution(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("execution").add_argument
+    add("--device", choices=DEVICES, default="auto", help="auto takes CUDA if there is a GPU")
+    add("--launcher", choices=LAUNCHERS, default="auto", help="auto: fork on CPU, pool on CUDA")
+    add("--jobs", metavar="N", type=_whole(1, 256), help="cases to run at once")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=seconds,
+        help="for one stage of a check (default 120, or 600 with --model)",
+    )
+
+
+def settings(kind: type[_Settings], arguments: argparse.Namespace) -> _Settings:
+    values = {field.name: getattr(arguments, field.name) for field in fields(kind)}
+    for name, value in values.items():
+        if isinstance(value, list):
+            values[name] = tuple(dict.fromkeys(value))
+    return kind(**values)
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="qfsdp-matrix",
+        description="Does this quantization recipe work under FSDP, and is the result right?",
+    )
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    run = command("run", "run the matrix on real ranks")
+    listing = command("list", "print the selected cell ids, one a line")
+    for selecting in (run, listing):
+        add_selection(selecting)
+        add_execution(selecting)
+    run.add_argument("--out", metavar="DIR", type=Path, default=Path("qfsdp-results"))
+    run.set_defaults(forks=True)
+    run.add_argument("--resume", action="store_true", help="finish the run in --out")
+
+    gate = command("gate", "fail if RESULTS is a regression from BASELINE")
+    gate.add_argument("baseline", metavar="BASELINE", type=Path)
+    gate.add_argument("results", metavar="RESULTS", type=Path)
+    gate.add_argument("--waivers", metavar="FILE", type=Path, help="TOML: changes to excuse")
+    gate.add_argument("--strict", action="store_true", help="fail on new passes too")
+    for flag, dest, metavar in (("--only", "only", "PATTERN"), ("--backend", "backends", "B")):
+        gate.add_argument(
+            flag, dest=dest, metavar=metavar, action="append", default=[], help="judge only these"
+        )
+    gate.add_argument("--format", choices=("text", "markdown"), default="text")
+    gate.add_argument("--markdown", metavar="FILE", type=Path, help="also append Markdown to FILE")
+
+    report = command("report", "render one or several runs")
+    merge = command("merge", "join the parts of a split run")
+    for joining in (report, merge):
+        joining.add_argument("results", metavar="RESULTS", type=Path, nargs="+")
+        joining.add_argument("--out", metavar="DIR", type=Path, required=True)
+    report.add_argument("--format", choices=FORMATS, action="append", help="default: html")
+
+    explain = command("explain", "say why a set-up or a traceback fails, and what works instead")
+    subject = explain.add_mutually_exclusive_group(required=True)
+    subject.add_argument("prefix", metavar="ID_PREFIX", nargs="?")
+    subject.add_argument("--error", metavar="FILE", help="a traceback; - for standard input")
+    explain.add_argument(
+        "--results", metavar="RESULTS", type=Path, action="append", help="default: a recorded run"
+    )
+
+    doctor = command("doctor", "show what is installed, and what can run here")
+    doctor.set_defaults(forks=True, launcher="auto", device="auto")
+    return root

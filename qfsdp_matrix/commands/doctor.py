@@ -1,0 +1,42 @@
+"""The `doctor` command: what is installed, and what can run here."""
+
+import argparse
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from qfsdp_matrix.commands.session import Session
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.settings import Execution, Selection
+from qfsdp_matrix.report import terminal
+from qfsdp_matrix.runner.environment import obstacle
+
+
+def main(args: argparse.Namespace) -> int:
+    """Each backend is really imported, in a process of its own, and the control really runs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        session = Session(Matrix(Selection()), Execution(), Path(scratch))
+        env, site = session.environment, session.site
+        terminal.note(f"python {env.python}, torch {env.packages['torch']}")
+        terminal.note(f"device: {env.device} ({env.gpu or env.cpu}), over {env.collectives}")
+        terminal.note(f"processor features: {' '.join(env.cpu_features) or 'none of note'}")
+        terminal.note(f"launcher: {site.launcher}, with up to {site.max_ranks} ranks for a case")
+        with session.worker() as worker:
+            for backend in session.matrix.backends.values():
+                versions = [env.packages[p] for p in backend.packages if p in env.packages]
+                terminal.note(f"\n{' '.join([backend.name, *versions])}")
+                groups = defaultdict(list)
+                for recipe in backend.recipes.values():
+                    groups[obstacle(backend, recipe, env)].append(recipe.name)
+                if None in groups and (failure := worker.import_failure(backend)):
+                    groups[f"it fails to import: {failure.message}"] = groups.pop(None)
+                for reason, recipes in groups.items():
+                    names = " ".join(recipes)
+                    terminal.note(
+                        f"  cannot run {names}: {reason}" if reason else f"  can run {names}"
+                    )
+                if backend.name == session.matrix.suite.roles.control and None in groups:
+                    ranks = min(2, site.max_ranks)
+                    outcome = session.try_the_control(worker, ranks)
+                    terminal.note(f"  a step on {ranks} ranks: {outcome.status} {outcome.message}")
+    return 0

@@ -1,0 +1,22 @@
+"""The `gate` command."""
+
+import argparse
+
+from qfsdp_matrix.analysis import gate, waivers
+from qfsdp_matrix.report import gate_text
+from qfsdp_matrix.results import files
+
+
+def main(args: argparse.Namespace) -> int:
+    decision = gate.decide(
+        files.load(args.baseline),
+        files.load(args.results),
+        waivers.load(args.waivers) if args.waivers else [],
+        only=[*args.only, *(f"{backend}/" for backend in args.backends)],
+        strict=args.strict,
+    )
+    print(gate_text.render(decision, markdown=args.format == "markdown"))
+    if args.markdown:
+        with args.markdown.open("a", encoding="utf-8") as file:
+            print(gate_text.render(decision, markdown=True), file=file)
+    return int(decision.failed)

@@ -1,0 +1,143 @@
+"""Everything between a selection and its cells. The CLI and the pytest plug-in both use it."""
+
+import multiprocessing
+import os
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from datetime import date
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from qfsdp_matrix import locators
+from qfsdp_matrix.analysis.attribution import Attribution
+from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.planning import plan
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.settings import Execution
+from qfsdp_matrix.results.cells import Cell, Outcome, Results, RunInfo
+from qfsdp_matrix.results.ids import Case
+from qfsdp_matrix.runner import environment, links, schedule, site
+from qfsdp_matrix.runner.nodes import Cluster
+from qfsdp_matrix.runner.observer import Observer
+from qfsdp_matrix.runner.worker import Worker
+from qfsdp_matrix.suite import ModelSpec
+
+_MAX_DEFAULT_JOBS = 8
+
+
+class Session:
+    """A matrix on this machine, or on a cluster: what can run, and where."""
+
+    def __init__(
+        self, matrix: Matrix, execution: Execution, scratch: Path, cluster: Cluster | None = None
+    ) -> None:
+        device = environment.choose_device(execution.device)
+        launcher = execution.launcher
+        if launcher == "auto":
+            launcher = "pool" if device == "cuda" else "fork"
+        if (device, launcher) == ("cuda", "fork"):
+            raise UsageError("a process that has used CUDA cannot be forked; use --launcher pool")
+        links.start_quiet_tracker()
+        self.matrix, self._cluster = matrix, cluster
+        also = matrix.model.packages if matrix.model else ()
+        self.environment = environment.describe(device, matrix.backends.values(), also)
+        self.environment.adapters = {
+            name: locators.public_name(backend.locator) for name, backend in matrix.given.items()
+        }
+        gpus = site.visible_gpus() if device == "cuda" else []
+        self.site = site.Site(
+            device,
+            launcher,
+            execution.timeout or (600.0 if matrix.model else 120.0),
+            matrix.selection.seed,
+            matrix.model,
+            scratch,
+            site.Rendezvous(cluster.address if cluster else site.LOOPBACK),
+            max_ranks=len(gpus) or site.MAX_CPU_RANKS,
+            scenarios=frozenset(name for case in matrix.plan for name in case.scenarios),
+        )
+        if matrix.model:
+            self._inspect_model(matrix.model)
+        if cluster:
+            limit = cluster.size * (1 if gpus else site.MAX_CPU_RANKS)
+            self.site = replace(self.site, max_ranks=limit, connect=cluster.connect)
+            self.gpu_sets = [gpus]
+        elif gpus:
+            self.gpu_sets = site.deal_gpus(gpus, execution.jobs or len(gpus), matrix.launches())
+            if len(gpus) == 1 and max(matrix.launches(), default=1) > 1:
+                self._share_the_gpu()
+        else:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+            default = 1 if matrix.model else min(max(cores // 2, min(cores, 2)), _MAX_DEFAULT_JOBS)
+            self.gpu_sets = [[] for _ in range(execution.jobs or default)]
+        self._observer = Observer(matrix.backends, self.environment)
+
+    def empty_results(self) -> Results:
+        selection = self.matrix.selection
+        run = RunInfo(
+            date=date.today().isoformat(),
+            profile=selection.profile,
+            seed=selection.seed,
+            launcher=self.site.launcher,
+            nodes=self._cluster.nodes if self._cluster else 1,
+            plan=self.matrix.digest,
+            planned=len(plan.cell_ids(self.matrix.plan)),
+            split=selection.split,
+            files=self.matrix.file_digests(),
+            roles=self.matrix.suite.roles,
+        )
+        return Results(complete=False, environment=self.environment, run=run, cells=[])
+
+    def cells(self, todo: plan.Plan) -> Generator[Cell, None, None]:
+        return schedule.execute(todo, self.site, self.matrix.suite, self.cells_of, self.gpu_sets)
+
+    def cells_of(self, worker: Worker, case: Case, checks: list[str]) -> Iterator[Cell]:
+        suite = self.matrix.suite
+        attribution = Attribution(
+            partial(self._observer.observe, worker),
+            self.matrix.control_for,
+            lambda case, check: suite.needs(case, check).explained_by,
+            suite.roles,
+        )
+        return attribution.cells(case, checks)
+
+    @contextmanager
+    def worker(self, index: int = 0, at: site.Site | None = None) -> Iterator[Worker]:
+        """A worker for the calling thread, for those who choose the cases themselves."""
+        stop, stopper = multiprocessing.Pipe(duplex=False)
+        worker = Worker(at or self.site, self.matrix.suite, self.gpu_sets[index], stop)
+        with stop, stopper, closing(worker):
+            yield worker
+
+    def try_the_control(self, worker: Worker, ranks: int) -> Outcome:
+        """One training step of a float model, which shows whether ranks can run here at all."""
+        suite = self.matrix.suite
+        control, check = self.matrix.backends[suite.roles.control], suite.smoke_check
+        recipe = next(iter(control.recipes))
+        case = Case(control.name, recipe, "fsdp2", "before", suite.roles.scenario, ranks)
+        return dict(worker.run(control, case, [check]))[check]
+
+    def _inspect_model(self, model: ModelSpec) -> None:
+        suite, nodes = self.matrix.suite, self._cluster.nodes if self._cluster else 1
+        loads = set()
+        for case, checks in self.matrix.plan.items():
+            recipe = self.matrix.backends[case.backend].recipes[case.recipe]
+            for check in checks:
+                here = min(-(-max(suite.launches(case, check)) // nodes), self.site.max_ranks)
+                loads.add((here, suite.needs(case, check).bytes_per_parameter(recipe)))
+        free = psutil.virtual_memory().available
+        self.environment.model = suite.inspect_model(model, loads, free)
+
+    def _share_the_gpu(self) -> None:
+        """Put two ranks on the only GPU if the control can run so; otherwise use world size 1."""
+        shared = replace(self.site, max_ranks=2, share_gpu=True, model=None)
+        with self.worker(at=shared) as worker:
+            outcome = self.try_the_control(worker, 2)
+        if outcome.status == "pass":
+            self.site = replace(shared, model=self.site.model)
+            self.environment.ranks_per_gpu = 2
+        else:
+            self.matrix = Matrix(self.matrix.selection, world_size=1)

@@ -1,0 +1,1 @@
+"""From a selection to a plan. Nothing here starts a process."""

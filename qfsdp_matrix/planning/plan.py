@@ -1,0 +1,137 @@
+"""Turns a selection into the cases to run, each with its checks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+
+from qfsdp_matrix.adapter import Recipe
+from qfsdp_matrix.errors import UsageError, unknown
+from qfsdp_matrix.planning.plugins import Backend
+from qfsdp_matrix.planning.settings import MAX_WORLD_SIZE, PROFILES, Selection
+from qfsdp_matrix.results import ids
+from qfsdp_matrix.results.ids import GENERATIONS, ORDERS, Case
+from qfsdp_matrix.suite import Placement, Suite
+
+Plan = dict[Case, list[str]]
+
+_NOTHING_APPLIES = (
+    "no cell applies to this selection: some scenarios need one order, one FSDP generation,"
+    " more ranks, their own model or another kind of recipe (see docs/matrix.md)"
+)
+
+
+def cell_ids(plan: Plan) -> list[str]:
+    return [case.cell(check) for case, checks in plan.items() for check in checks]
+
+
+def split(plan: Plan, part: int, parts: int) -> Plan:
+    """Deal the cases out. Each round starts one seat later, since neighbours differ in cost."""
+    cases = sorted(plan, key=lambda case: case.id)
+    mine = {case for i, case in enumerate(cases) if (i + i // parts) % parts == part - 1}
+    return {case: checks for case, checks in plan.items() if case in mine}
+
+
+@dataclass(frozen=True)
+class Planner:
+    suite: Suite
+    backends: Mapping[str, Backend]
+    own_model: bool = False
+    world_size: int = 2
+    """For the scenarios that do not set one."""
+
+    def plan(self, selection: Selection) -> Plan:
+        self._validate(selection)
+        cells = self._cells(selection)
+        if selection.patterns:
+            matched = (self._matching(p, cells, selection) for p in selection.patterns)
+            cells = {cell_id: cell for found in matched for cell_id, cell in found.items()}
+        if not cells:
+            raise UsageError(_NOTHING_APPLIES)
+        plan: Plan = {}
+        control = self.suite.roles.control
+        # The control goes first, so that the other backends find its outcomes ready.
+        for case, check in sorted(cells.values(), key=lambda cell: cell[0].backend != control):
+            plan.setdefault(case, []).append(check)
+        return plan
+
+    def _validate(self, selection: Selection) -> None:
+        def known(kind: str, names: tuple[str, ...], valid: list[str]) -> None:
+            for name in names:
+                if name not in valid:
+                    raise unknown(kind, name, valid)
+
+        known("backend", selection.backends, list(self.backends))
+        chosen = [self.backends[name] for name in selection.backends or self.backends]
+        known("recipe", selection.recipes, [r for backend in chosen for r in backend.recipes])
+        known("profile", (selection.profile,), list(PROFILES))
+        known("FSDP generation", selection.fsdp, list(GENERATIONS))
+        known("order", selection.orders, list(ORDERS))
+        for scenario in selection.scenarios:
+            self._scenario(scenario)
+        known("check", selection.checks, [*self.suite.checks, "op", *self.suite.ops])
+        for size in selection.world_sizes:
+            if not 1 <= size <= MAX_WORLD_SIZE:
+                raise UsageError(f"the world size must be from 1 to {MAX_WORLD_SIZE}, not {size}")
+
+    def _scenario(self, typed: str) -> tuple[str, Placement]:
+        """The name that ids hold for one scenario, or for several joined with a plus."""
+        names = ids.combined(typed.split("+")).split("+")
+        for name in names:
+            if name not in self.suite.scenarios:
+                raise unknown("scenario", name, self.suite.scenarios)
+        names = [name for name in names if name != self.suite.roles.scenario] or names
+        return ids.combined(names), self.suite.placement(names)
+
+    def _matching(
+        self, pattern: str, cells: dict[str, tuple[Case, str]], selection: Selection
+    ) -> dict[str, tuple[Case, str]]:
+        """The profile's cells that match or, if none does, those of any profile."""
+        if found := [i for i in cells if ids.matches(pattern, i)]:
+            return {i: cells[i] for i in found}
+        recipes = {name for backend in self.backends.values() for name in backend.recipes}
+        typed = [name for name in ids.scenarios_in(pattern) if name not in recipes]
+        wide = replace(
+            selection,
+            profile="full",
+            world_sizes=selection.world_sizes or ids.world_sizes_in(pattern),
+            scenarios=selection.scenarios or tuple(typed),
+        )
+        self._validate(wide)
+        every = self._cells(wide)
+        pattern = "/".join(self._scenario(n)[0] if n in typed else n for n in pattern.split("/"))
+        if not every:
+            raise UsageError(_NOTHING_APPLIES)
+        if not (found := ids.select(pattern, every)):
+            raise unknown("id or pattern", pattern, ids.prefixes(every, pattern))
+        if not ids.matches(pattern, found[0]):
+            found = ids.select(pattern, cells) or found
+        return {i: every[i] for i in found}
+
+    def _cells(self, selection: Selection) -> dict[str, tuple[Case, str]]:
+        cells = {}
+        for name in selection.backends or self.backends:
+            recipes = list(self.backends[name].recipes.values())
+            if selection.recipes:
+                recipes = [recipe for recipe in recipes if recipe.name in selection.recipes]
+            elif selection.profile == "smoke":
+                recipes = recipes[:1]
+            for recipe in recipes:
+                for case, check in self._candidates(name, recipe, selection):
+                    if self.suite.needs(case, check).applies(recipe):
+                        cells[case.cell(check)] = case, check
+        return cells
+
+    def _candidates(self, backend: str, recipe: Recipe, s: Selection) -> Iterator[tuple[Case, str]]:
+        checks = [check for check in self.suite.checks if not s.checks or check in s.checks]
+        usual = self.suite.scenarios if s.profile == "full" else [self.suite.roles.scenario]
+        for scenario, rules in map(self._scenario, s.scenarios or usual):
+            sizes = s.world_sizes or (rules.world_size or self.world_size,)
+            for size, fsdp, order in product(sizes, s.fsdp or GENERATIONS, s.orders or ORDERS):
+                case = Case(backend, recipe.name, fsdp, order, scenario, size)
+                if rules.applies(case, recipe, self.own_model):
+                    yield from ((case, check) for check in checks)
+        # An op cell has no generation, order, scenario, size or model; choosing one leaves it out.
+        narrowed = s.checks or s.fsdp or s.orders or s.scenarios or s.world_sizes or self.own_model
+        for op in self.suite.ops:
+            if not narrowed or "op" in s.checks or op in s.checks:
+                yield Case(backend, recipe.name), op

@@ -1,0 +1,1 @@
+"""Ids, cells, their files and formats. Nothing here imports torch."""

@@ -1,0 +1,151 @@
+"""The content of results.json."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from qfsdp_matrix.results import ids
+
+FORMAT = 1
+
+Status = Literal[
+    "pass", "wrong", "error", "crash", "hang", "unsupported", "untested", "harness_error"
+]
+WORST_FIRST: tuple[Status, ...] = (
+    "harness_error",
+    "wrong",
+    "crash",
+    "hang",
+    "error",
+    "unsupported",
+    "untested",
+    "pass",
+)
+LOUD = frozenset({"error", "crash", "hang"})
+RED = LOUD | {"wrong"}
+
+
+class Outcome(BaseModel):
+    """What was observed of one check."""
+
+    status: Status
+    stage: str | None = None
+    rank: int | None = None
+    message: str = ""
+    cause: str = ""
+    """For `wrong`: the kind of fault, in words that hold no figure or parameter name."""
+    frame: str = ""
+    """The innermost library frame, as `package/file.py:function`."""
+    traceback: str = ""
+    tolerance: float | None = None
+    metrics: dict[str, Any] = {}
+    seconds: float = 0.0
+
+
+class Cell(Outcome):
+    model_config = ConfigDict(extra="allow")
+
+    id: str
+    finding: str = ""
+    """The signature of the cause. Empty for a pass."""
+    backend: str = ""
+    recipe: str = ""
+    fsdp: str | None = None
+    order: str | None = None
+    scenario: str | None = None
+    world_size: int | None = None
+    check: str = ""
+    """The check, or for an op cell (whose `fsdp` is None) the op."""
+
+    @property
+    def case(self) -> ids.Case:
+        return ids.parse(self.id)[0]
+
+    @model_validator(mode="after")
+    def _axes_from_id(self) -> Self:
+        case, check = ids.parse(self.id)
+        vars(self).update(vars(case), check=check)
+        return self
+
+
+class Environment(BaseModel):
+    """The stack and the machine. It is published, so it names no person, host or folder."""
+
+    model_config = ConfigDict(extra="allow")
+
+    device: str
+    packages: dict[str, str]
+    python: str | None = None
+    cpu: str | None = None
+    cpu_features: list[str] = []
+    gpu: str | None = None
+    gpu_capability: tuple[int, int] | None = None
+    ranks_per_gpu: int | None = None
+    collectives: str | None = None
+    model: str | None = None
+    """The user's own model, or None for the suite's."""
+    adapters: dict[str, str] = {}
+    """For each backend given with --adapter, `FILE.py:CLASS`."""
+
+    def differences(self, other: "Environment") -> list[str]:
+        """One line for each fact that differs, from this environment to the other."""
+        old, new = self._facts(), other._facts()
+        return [
+            f"{key}: {old.get(key) or 'none'} -> {new.get(key) or 'none'}"
+            for key in old | new
+            if old.get(key) != new.get(key)
+        ]
+
+    def _facts(self) -> dict[str, Any]:
+        facts = self.model_dump(exclude={"packages"}, exclude_defaults=True)
+        return self.packages | facts | {"cpu_features": " ".join(self.cpu_features)}
+
+
+class Roles(BaseModel):
+    """The suite's names for two things that the core relies on.
+
+    The defaults are those of the files that were written before these were recorded.
+    """
+
+    control: str = "control"
+    """The backend that quantizes nothing."""
+    scenario: str = "base"
+    """The one that changes nothing."""
+
+
+class RunInfo(BaseModel):
+    """How the cells were chosen and run."""
+
+    date: str | None = None
+    profile: str | None = None
+    seed: int = 0
+    launcher: str | None = None
+    nodes: int = 1
+    plan: str | None = None
+    """A digest of the ids of the whole plan, before any --split."""
+    planned: int | None = None
+    """How many cells this file holds when it is complete."""
+    split: tuple[int, int] | None = None
+    files: dict[str, str] = {}
+    """Digests of the adapter and model files."""
+    roles: Roles = Roles()
+    seconds: float = 0.0
+
+
+class Results(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    format: int = FORMAT
+    complete: bool
+    environment: Environment
+    run: RunInfo = RunInfo()
+    cells: list[Cell]
+
+    @model_validator(mode="after")
+    def _ids_are_unique(self) -> Self:
+        seen = set()
+        for cell in self.cells:
+            if cell.id in seen:
+                raise ValueError(f"the cell {cell.id} appears twice")
+            seen.add(cell.id)
+        return self

@@ -1,0 +1,75 @@
+"""Describes this machine and its stack, and what can run on it."""
+
+import json
+import platform
+import re
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from packaging.requirements import Requirement
+
+from qfsdp_matrix.adapter import Recipe
+from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.planning.plugins import Backend
+from qfsdp_matrix.results.cells import Environment
+
+# The features by which torch and the backends choose their kernels.
+_FEATURES = re.compile(r"avx2|avx512(f|_bf16|_fp16|_vnni)|avx_vnni|amx_\w+|asimd|sve2?|bf16|i8mm")
+
+
+def version(name: str) -> str | None:
+    """A distribution's version, with the commit if it was installed from git."""
+    try:
+        distribution = metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        return None
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    commit = origin.get("vcs_info", {}).get("commit_id")
+    return f"{distribution.version} ({commit[:10]})" if commit else distribution.version
+
+
+def choose_device(asked: str) -> str:
+    available = torch.cuda.device_count() > 0
+    if asked == "cuda" and not available:
+        raise UsageError(f"--device cuda: torch {torch.__version__} finds no GPU on this machine")
+    return "cuda" if available and asked != "cpu" else "cpu"
+
+
+def describe(device: str, backends: Iterable[Backend], also: Iterable[str] = ()) -> Environment:
+    names = ["qfsdp-matrix", *also]
+    for backend in backends:
+        needs = [*backend.packages, *(p for r in backend.recipes.values() for p in r.packages)]
+        names += [Requirement(need).name for need in needs]
+    cpuinfo = Path("/proc/cpuinfo")
+    cpu = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
+    model = re.search(r"model name\s*: (.*)", cpu)
+    environment = Environment(
+        device=device,
+        packages={"torch": str(torch.__version__)} | {n: v for n in names if (v := version(n))},
+        python=platform.python_version(),
+        cpu=model[1] if model else platform.machine(),
+        cpu_features=sorted({word for word in cpu.split() if _FEATURES.fullmatch(word)}),
+        collectives="gloo",
+    )
+    if device == "cuda":
+        environment.gpu = torch.cuda.get_device_name(0)
+        environment.gpu_capability = torch.cuda.get_device_capability(0)
+        environment.collectives = "nccl " + ".".join(map(str, torch.cuda.nccl.version()))
+        environment.ranks_per_gpu = 1
+    return environment
+
+
+def obstacle(backend: Backend, recipe: Recipe, environment: Environment) -> str | None:
+    """Why this machine cannot test the recipe, if it cannot."""
+    for need in map(Requirement, (*backend.packages, *recipe.packages)):
+        have = environment.packages.get(need.name)
+        if have is None:
+            return f"{need.name} is not installed"
+        if not need.specifier.contains(have.split()[0], prereleases=True):
+            return f"needs {need}, and {have} is installed"
+    needed = recipe.cuda_capability
+    if needed and (environment.gpu_capability or (0, 0)) < needed:
+        return f"needs a CUDA GPU of compute capability {needed[0]}.{needed[1]} or later"
+    return None

@@ -1,0 +1,85 @@
+"""Telling a refusal, normalising a message, and weighing what the ranks report. No rank runs."""
+
+import multiprocessing
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from qfsdp_matrix import Unsupported
+from qfsdp_matrix.results.cells import Outcome
+from qfsdp_matrix.results.signatures import normalize
+from qfsdp_matrix.runner import evidence
+from qfsdp_matrix.runner.crew import Crew
+from qfsdp_matrix.runner.messages import Reply, Stage
+
+
+def raised_in(package, error):
+    try:
+        exec(compile("raise error", f"/env/site-packages/{package}/layer.py", "exec"))
+    except Exception as caught:
+        return evidence.from_exception(caught)
+
+
+@pytest.mark.parametrize(
+    ("package", "error", "status"),
+    [
+        ("lib", NotImplementedError("FSDP is not supported"), "unsupported"),
+        ("lib", ValueError("Unsupported: a sharded weight"), "unsupported"),
+        ("lib", Unsupported("no"), "unsupported"),
+        ("torch", NotImplementedError("FSDP is not supported"), "error"),
+        ("lib", NotImplementedError("aten.split is not supported on a DTensor"), "error"),
+        ("lib", ValueError("float64 is not supported"), "error"),
+        ("lib", RuntimeError("CUDA error: out of memory"), "untested"),
+    ],
+)
+def test_only_a_deliberate_refusal_to_shard_is_unsupported(package, error, status):
+    outcome = raised_in(package, error)
+    assert (outcome.status, outcome.frame) == (status, f"{package}/layer.py:<module>")
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("size [128, 256] at 0x7f3a", "size [64] at 0x55", True),
+        ("got torch.float32 and torch.uint8", "got torch.bfloat16 and torch.int8", True),
+        ("blocks.0._fsdp_wrapped_module.up.weight is 1-D", "head.bias is 1-D\nmore", True),
+        ("got torch.float32 and torch.uint8", "got torch.float32 and torch.bfloat16", False),
+        ("no aten.split", "no aten.view", False),
+        ("Linear4bit failed", "Linear8bit failed", False),
+    ],
+)
+def test_a_message_is_normalised_to_its_kind(one, other, same):
+    assert (normalize(one) == normalize(other)) == same
+
+
+def test_a_death_is_a_crash_unless_memory_ran_out():
+    log = "what():  size mismatch\nFatal Python error: Aborted"
+    assert evidence.from_death(-signal.SIGABRT, log).message.endswith("SIGABRT: size mismatch")
+    assert evidence.from_death(-signal.SIGKILL, "").status == "crash"
+    assert evidence.from_death(-signal.SIGKILL, "", out_of_memory=True).status == "untested"
+
+
+def reply(rank, status, **flags):
+    raised = status in ("error", "crash")
+    return Reply(rank, Outcome(status=status, message=f"rank {rank}"), raised, **flags)
+
+
+@pytest.mark.parametrize(
+    ("replies", "status", "rank", "intact"),
+    [
+        ([reply(0, "error", transport=True), reply(1, "error")], "error", 1, False),
+        ([reply(0, "error"), reply(1, "crash", damaged=True)], "crash", 1, False),
+        ([reply(1, "error"), reply(0, "error")], "error", 0, True),
+        ([reply(0, "pass"), reply(1, "error")], "error", 1, False),
+        ([reply(0, "untested"), reply(1, "wrong")], "wrong", 1, True),
+        ([reply(0, "pass"), reply(1, "pass")], "pass", None, True),
+    ],
+)
+def test_the_root_cause_outweighs_what_its_peers_saw(replies, status, rank, intact):
+    (ours, host), (stop, _stopper) = multiprocessing.Pipe(), multiprocessing.Pipe()
+    crew = Crew([SimpleNamespace(connection=ours)], stop, timeout=5)
+    for message in (Stage(0, "shard", True), Stage(1, "shard", True), *replies):
+        host.send(message)
+    outcome = crew.begin(SimpleNamespace(ranks=2)).outcome
+    assert (outcome.status, outcome.rank, crew.intact) == (status, rank, intact)

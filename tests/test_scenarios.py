@@ -1,0 +1,140 @@
+"""Each scenario takes effect: what it promises is seen on real ranks, and is not seen in `base`."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+import on_ranks
+from qfsdp_cases.kit import building, scenarios, tensors
+from qfsdp_cases.kit.library import Library
+from qfsdp_cases.kit.setups import Setup
+
+RANKS = 4
+
+
+def everyones(value):
+    values = [None] * RANKS
+    dist.all_gather_object(values, value)
+    return values
+
+
+class Seen:
+    """One training step of a float model in a scenario."""
+
+    def __init__(self, names, fsdp):
+        self.calls, self.quantized_after_calls = [], None
+        order = "after" if "warm" in names else "before"
+        library = Library(self.quantize, self.quantize, trainable=True)
+        setup = Setup(library, fsdp, order, RANKS, dist.get_rank())
+        setup = scenarios.apply(names, setup)
+        build = setup.model.build
+        setup = replace(setup, model=replace(setup.model, build=lambda: self.watched(build())))
+        building.load_on_rank0(setup)
+        self.subject = building.sharded(setup)
+        self.model, self.source = self.subject.model, setup.source
+        self.calls.clear()
+        self.subject.backward(0)
+        self.units = [
+            m for m in self.model.modules() if isinstance(m, FSDPModule | FullyShardedDataParallel)
+        ]
+        self.shards = [tensors.local(p).detach() for p in self.model.parameters()]
+
+    def watched(self, model):
+        def note(name, layer, inputs):
+            x = inputs[0]
+            self.calls.append((name, x.shape, x.dtype, torch.compiler.is_compiling()))
+
+        self.layers = [n for n, m in model.named_modules() if isinstance(m, nn.Linear)]
+        for name in self.layers:
+            model.get_submodule(name).register_forward_pre_hook(partial(note, name))
+        return model
+
+    def quantize(self, model, calibrate):
+        self.quantized_after_calls = len(self.calls)
+        self.first_weight = float(tensors.local(next(model.parameters())).detach().sum())
+        return model
+
+    def dtypes(self):
+        return {dtype for _, _, dtype, _ in self.calls}
+
+    def head_rows(self):
+        head = self.subject.parameters().get("head.weight")
+        return set(everyones(len(tensors.local(head))))
+
+
+def offloads(seen):
+    if isinstance(seen.model, FSDPModule):  # on a CPU, only FSDP's own record can show it
+        groups = [unit._get_fsdp_state()._fsdp_param_group for unit in seen.units]
+        return all(p.offload_to_cpu for group in groups for p in group.fsdp_params)
+
+
+def replicates(seen):
+    sums = everyones(sum(float(shard.sum()) for shard in seen.shards))
+    return sums[0] == sums[2] != sums[1] == sums[3]
+
+
+def loads_from_rank0(seen):
+    started = everyones(seen.first_weight)
+    ended = float(next(iter(seen.subject.weights().values())).sum())
+    return started[0] != started[1] and ended == pytest.approx(started[0])
+
+
+EFFECTS = {
+    "same_data": lambda s: len(set(everyones(float(s.subject.input(s.source, 0).sum())))) == 1,
+    "single_unit": lambda s: len(s.units) == 1,
+    "odd_dims": lambda s: all(shape[-1] % 16 for _, shape, _, _ in s.calls),
+    "uneven": lambda s: len(s.head_rows()) > 1,
+    "empty_shard": lambda s: 0 in s.head_rows(),
+    "warm": lambda s: s.quantized_after_calls > 0,
+    "mixed_bf16": lambda s: s.dtypes() == {torch.bfloat16},
+    "mixed_fp16": lambda s: s.dtypes() == {torch.float16},
+    "tied": lambda s: s.subject.structure()[1] == [["embed.weight", "head.weight"]],
+    "moe": lambda s: everyones(min(c[1][0] for c in s.calls) == 0) == [False, True, False, False],
+    "transformer": lambda s: sum(name.endswith("qkv") for name, *_ in s.calls) == 2,
+    "rank0_load": loads_from_rank0,
+    "cpu_offload": offloads,
+    "recompute": lambda s: len(s.calls) > len(s.layers),
+    "compile": lambda s: any(compiling for *_, compiling in s.calls),
+    "flat_params": lambda s: all(n.endswith("_flat_param") for n in s.subject.parameters()),
+    "hsdp": replicates,
+    "tensor_parallel": lambda s: [c[1][-1] for c in s.calls if c[0] == "down"] == [128],
+}
+RUNS = [
+    *((name, "fsdp2") for name in EFFECTS if name != "flat_params"),
+    *((name, "fsdp1") for name in ("flat_params", "hsdp", "mixed_bf16", "recompute")),
+    ("mixed_bf16+recompute+tied", "fsdp2"),
+    # With no blocks to wrap, these must not be silently dropped.
+    ("recompute+single_unit", "fsdp2"),
+    ("compile+odd_dims", "fsdp2"),
+]
+
+
+def takes_effect(combination, fsdp, folder):
+    names = combination.split("+")
+    changed, base = Seen(names, fsdp), Seen([], fsdp)
+    for name in names:
+        assert EFFECTS[name](changed), f"{name} has no effect"
+        assert not EFFECTS[name](base), f"base shows {name}'s effect too"
+
+
+def rank_cases(world):
+    return {" ".join(run): partial(takes_effect, *run) for run in RUNS}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return on_ranks.run(__name__, RANKS, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("case", rank_cases(RANKS))
+def test_a_scenario_takes_effect(outcomes, case):
+    assert outcomes[case] is None, outcomes[case]
+
+
+def test_every_scenario_has_an_effect_to_show():
+    assert {*EFFECTS, "base"} == set(scenarios.SCENARIOS)
