@@ -39,7 +39,7 @@ class Absent(Tensor):
     def __setstate__(self, state: Any) -> None:
         vars(self.bind(*state[:2])).update(state[2])
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         form = self.__form
         return f"Absent({form.cls.__name__}, {form.dtype}, {list(form.shape)})"
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import layout, libraries, objects, torch_private
+from .absent import Absent
 from .layer import Layer
 
 
@@ -21,7 +22,7 @@ class Unpacked:
     others: dict[str, Any]
 
     def _values(self) -> list[Any]:
-        return self.layer.values(lambda region: (self.regions[region].untyped_storage(), 0))
+        return list(self.layer.over(lambda index: (self.regions[index].untyped_storage(), 0)).value)
 
     def state_dict(self) -> dict[str, Any]:
         with self.layer.ways.restored(self._values(), self.others) as module:
@@ -42,14 +43,23 @@ class Unpacked:
             if not known:
                 self._load_by_library(module, given)
         for name, value in self.state_dict().items():
-            if name not in self.others and not _same(value, given[name]):
+            if self.others.get(name) is not None:
+                if not isinstance(value, Tensor):  # extra state, which every rank is to load
+                    self.others[name] = given[name]
+            elif not _same(value, given[name]):
                 self._refuse(name, "has other settings, or its library cannot load it")
         changed = [not torch.equal(old, new) for old, new in zip(before, self.regions, strict=True)]
         return [] if known or not any(changed) else self._untouched(_storages(own), changed)
 
     def _load_by_library(self, module: torch.nn.Module, given: dict[str, Any]) -> None:
         """For what it saves in another form, or works out from the rest as it loads."""
-        module.load_state_dict(dict(given), strict=False)
+        try:
+            module.load_state_dict(dict(given), strict=False)
+        except RuntimeError as error:
+            raise ValueError(
+                f"The state dict does not fit {self.layer.label}, whose library refuses it. "
+                "Quantize the model as the saved one was."
+            ) from error
         for slot, target in zip(self.layer.slots, self._values(), strict=True):
             attributes = vars(self.layer.parts[slot.part])
             loaded = (attributes[slot.table] if slot.table else attributes).get(slot.name)
@@ -57,7 +67,9 @@ class Unpacked:
 
     def _copy(self, name: str, target: Any, source: Any) -> None:
         targets, sources = layout.data_tensors(target), layout.data_tensors(source)
-        if name in self.others:  # plain numbers, which load_state_dict would cast too
+        if isinstance(
+            self.others.get(name), Tensor
+        ):  # plain numbers, which load_state_dict would cast too
             if getattr(source, "shape", None) != target.shape:
                 self._refuse(name, f"is not of shape {list(target.shape)}")
             target.copy_(source)
@@ -74,7 +86,7 @@ class Unpacked:
             if slot.name in torch_private.unsaved_buffers(self.layer.parts[slot.part]):
                 continue
             for path, item in objects.walk(value):
-                index = item.stands_for().region if isinstance(item, Tensor) else None  # type: ignore[attr-defined]
+                index = item.stands_for().region if isinstance(item, Absent) else None
                 if index is not None and not (
                     changed[index] or _storages(self.regions[index]) & saved
                 ):

@@ -1,10 +1,12 @@
 """Finds a model's quantized layers and what each holds, and refuses what cannot be carried."""
 
+import enum
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -43,17 +45,10 @@ class Found:
         return found
 
     def settings(self) -> dict[str, Any]:
-        """The layer's class and its simple public attributes, such as a number of bits."""
-        kinds = bool | int | float | str | torch.dtype
+        """The layer's class and its simple attributes, such as a number of bits."""
         found: dict[str, Any] = {"": type(self.parts[""])}
         for path, part in self.parts.items():
-            found[f"{path}."] = {
-                name: value
-                for name, value in vars(part).items()
-                if not name.startswith("_") and name not in torch_private.MODULE_INTERNALS
-                if all(isinstance(leaf, kinds) for leaf in torch_private.leaves(value))
-                if value is not None
-            }
+            found[f"{path}."] = {n: v for n, v in vars(part).items() if _is_setting(n, v)}
         return found
 
     def codes(self) -> Tensor:
@@ -62,24 +57,17 @@ class Found:
         return max(found, key=lambda tensor: layout.plain(tensor).nbytes)
 
 
-def layers(model: nn.Module) -> list[Found]:
-    """The quantized layers that are not prepared yet. Raises if any of them cannot be."""
+def layers(model: nn.Module, prepared: Iterable[nn.Module]) -> list[Found]:
+    """The quantized layers that are not among `prepared`. Raises if any of them cannot be."""
     parents = Counter(child for module in model.modules() for child in module.children())
-    found, parts = [], set[nn.Module]()
+    found, taken = [], set(prepared)
     for path, module in model.named_modules():
-        if module in parts or is_prepared(module):
-            parts.update(module.get_submodule(CHILD).modules() if is_prepared(module) else ())
-        elif _is_layer(module):
+        if module not in taken and _is_layer(module):
             label = f"{path or 'the model'} ({type(module).__name__})"
             found.append(Found(label, dict(_parts(module, "", parents))))
             _check(found[-1])
-            parts.update(found[-1].parts.values())
+            taken.update(found[-1].parts.values())
     return found
-
-
-def is_prepared(module: nn.Module) -> bool:
-    child = vars(module)[torch_private.MODULES].get(CHILD)
-    return child is not None and any(type(m).__name__ == "Carrier" for m in child.modules())
 
 
 def _held(module: nn.Module) -> dict[tuple[str, str | None], Any]:
@@ -94,6 +82,15 @@ def _held(module: nn.Module) -> dict[tuple[str, str | None], Any]:
         if not foreign and objects.tensors(value):
             found[name, None] = value
     return found
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    if name in torch_private.MODULE_INTERNALS:
+        return False
+    if name.startswith("_"):  # private flags and shapes tend to record that the layer has run
+        return isinstance(value, int | float | str | np.ndarray) and not isinstance(value, bool)
+    kinds = (int, float, str, torch.dtype, enum.Enum, np.ndarray, np.generic)
+    return all(isinstance(leaf, kinds) for leaf in torch_private.leaves(value))
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -121,8 +118,12 @@ def _is_quantized(tensor: Tensor) -> bool:
 def _is_layer(module: nn.Module) -> bool:
     if libraries.is_quantized_layer(module):
         return True
-    held = _held(module)
-    own = {key: value for key, value in held.items() if isinstance(value, Tensor)}
+    own = {
+        (name, table): value
+        for table in (PARAMETERS, BUFFERS, None)
+        for name, value in (vars(module)[table] if table else vars(module)).items()
+        if isinstance(value, Tensor)
+    }
     if any(_is_quantized(tensor) for tensor in own.values()):
         return True
     parameters = [tensor for (_, table), tensor in own.items() if table == PARAMETERS]
@@ -131,7 +132,9 @@ def _is_layer(module: nn.Module) -> bool:
     wide = any(tensor.dtype == torch.int64 and tensor.ndim > 1 for tensor in parameters)
     if not wide and not any(map(_may_be_codes, own.values())):
         return False
-    beside = objects.tensors([value for (name, _), value in held.items() if name != "bias"])
+    beside = objects.tensors(
+        [value for (name, _), value in _held(module).items() if name != "bias"]
+    )
     beside += [
         buffer for child in module.children() if _is_part(child) for buffer in child.buffers()
     ]
@@ -175,17 +178,15 @@ def _check(layer: Found) -> None:
                 f"its quantized {name} is trainable. Freeze it with requires_grad_(False), and "
                 "train adapters beside it"
             )
-    if isinstance(module, nn.Sequential) or type(module).forward is nn.Module.forward:
-        refuse(
-            "it only holds tensors for other modules. Move them into the module whose forward "
-            "uses them"
-        )
+    container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    if container or getattr(module.forward, "__func__", None) is nn.Module.forward:
+        refuse("it is a container. Move its tensors into the layer whose forward uses them")
     if hasattr(module, CHILD):
         refuse(f"it has an attribute named {CHILD!r}, which prepare_ needs. Rename that")
     _check_tensors(layer, refuse)
 
 
-def _check_tensors(layer: Found, refuse: Any) -> None:
+def _check_tensors(layer: Found, refuse: Callable[[str], NoReturn]) -> None:
     values = list(layer.values().values())
     for tensor in objects.tensors(values):
         opaque = torch_private.is_wrapper(tensor) and not layout.data_tensors(tensor)
@@ -197,6 +198,6 @@ def _check_tensors(layer: Found, refuse: Any) -> None:
     if not layer.codes().is_meta and any(tensor.is_meta for tensor in objects.tensors(values)):
         refuse("some of its tensors are on the meta device. Load them first")
     try:
-        objects.rebuilt(values, lambda tensor: torch.empty(0))
+        objects.Copy(values, objects.holders(values), lambda tensor: torch.empty(0))
     except TypeError as error:
         refuse(f"an object that holds its tensors cannot be copied ({error}). Use a plain class")

@@ -7,7 +7,7 @@ FSDP frees the memory under them after the forward, and gathers into it again fo
 import contextlib
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -54,10 +54,13 @@ class Layer:
         self.verified = False
         values = found.values()
         self.slots = list(values)
-        self.resting: list[Any] = objects.rebuilt(
-            list(values.values()),
+        originals = list(values.values())
+        self.resting: list[Any] = objects.Copy(
+            originals,
+            objects.holders(originals),
             lambda tensor: Absent(forms[id(tensor)]).bind(self.label, self.device),
-        )
+        ).value
+        self._holders = objects.holders(self.resting)
         self.ways = LibraryWays(self.label, self.parts, self.slots)
         # What was shown before each call or backward in progress.
         self._hidden: list[list[Any]] = []
@@ -92,29 +95,26 @@ class Layer:
         if any(isinstance(argument, DTensor) for argument in args):
             raise self._no_tensor_parallel()
         forward = self._forward or partial(type(self.module).forward, self.module)
-        values = self._gathered_values()
+        made = self._over_gathered()
+        values = made.value
         since = torch_private.next_autograd_number()
-        self._push(values)
         try:
-            with libraries.bias_shielded(self.module):
-                guard = Guard(self.label, self.parts, self.slots, values)
+            with self._showing(values), libraries.bias_shielded(self.module):
+                guard = Guard(self.label, self.parts, self.slots, made)
                 output = forward(*args, **kwargs)
                 guard.check((args, kwargs, output))
         except RuntimeError as error:
             self._explain_mixed_precision(error, args)
             raise
-        finally:
-            self._pop()
         outputs = [item for item in torch_private.leaves(output) if isinstance(item, Tensor)]
         # Such a node may have kept the layer in place of its tensors.
         for node in torch_private.python_nodes(outputs, since):
-            node.register_prehook(lambda _: self._push(values))
-            node.register_hook(lambda _, __: self._pop())
+            torch_private.around_backward(node, partial(self._showing, values))
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_hooks(self, module: nn.Module, args: Any) -> None:
-        self._push(self._gathered_values())
+        self._push(self._over_gathered().value)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_hooks(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -126,7 +126,7 @@ class Layer:
             raise self._no_tensor_parallel()
         type(self.module).register_parameter(self.module, name, parameter)
 
-    def values(self, locate: Callable[[int], tuple[UntypedStorage, int]]) -> list[Any]:
+    def over(self, locate: Callable[[int], tuple[UntypedStorage, int]]) -> objects.Copy:
         """The library's objects, given each region's storage and the byte where it starts."""
         device = locate(0)[0].device
 
@@ -137,10 +137,9 @@ class Layer:
             )
 
         with _outside_inference_mode():
-            values: list[Any] = objects.rebuilt(self.resting, make)
-        return values
+            return objects.Copy(self.resting, self._holders, make)
 
-    def _gathered_values(self) -> list[Any]:
+    def _over_gathered(self) -> objects.Copy:
         self.check_not_replaced()
         packed = self._whole()
         if packed.data_ptr() % _KERNEL_ALIGNMENT:
@@ -152,7 +151,7 @@ class Layer:
             )
             packed = packed.detach().clone()
         storage, start = packed.untyped_storage(), int(packed.storage_offset()) * packed.itemsize
-        return self.values(lambda region: (storage, start + self.layout.regions[region].start))
+        return self.over(lambda region: (storage, start + self.layout.regions[region].start))
 
     def _whole(self) -> Tensor:
         packed = self.packed()
@@ -220,6 +219,14 @@ class Layer:
             f"Tensor parallel is not supported on {self.label}, which is prepared for sharding. "
             "Leave it out of the plan, and shard it with FSDP alone."
         )
+
+    @contextlib.contextmanager
+    def _showing(self, values: list[Any]) -> Iterator[None]:
+        self._push(values)
+        try:
+            yield
+        finally:
+            self._pop()
 
     def _push(self, values: list[Any]) -> None:
         self._hidden.append(self._shown)

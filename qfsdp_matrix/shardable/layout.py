@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -108,6 +109,8 @@ def describe(value: Any) -> Iterator[tuple[str, str]]:
             continue
         if isinstance(item, Tensor):
             text = f"{type(item).__name__} {item.dtype} {list(item.shape)}"
+        elif isinstance(item, np.ndarray | np.generic):
+            text = hashlib.sha256(item.tobytes()).hexdigest()
         elif isinstance(item, enum.Enum):
             text = item.name
         elif isinstance(item, bool | int | float | str | bytes | torch.dtype):

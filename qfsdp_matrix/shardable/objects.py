@@ -27,13 +27,19 @@ _FOREIGN = (
 )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
+def _is_closed(cls: type) -> bool:
+    return cls in _SIMPLE or issubclass(cls, _FOREIGN)
+
+
+@functools.lru_cache(maxsize=1024)
 def _slots(cls: type) -> dict[str, Any]:
     return {
         name: member
         for base in cls.__mro__
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
+        # Absent's own slots are no part of the tensor that it stands for.
         if isinstance(member, types.MemberDescriptorType) and not name.startswith("_Absent__")
     }
 
@@ -41,7 +47,7 @@ def _slots(cls: type) -> dict[str, Any]:
 def contents(value: Any) -> dict[Any, Any]:
     """The items of a container, or the attributes of anything else. Not to be written to."""
     cls: type = type(value)
-    if cls in _SIMPLE or isinstance(value, _FOREIGN):
+    if _is_closed(cls):
         return {}
     if isinstance(value, dict):
         return value
@@ -79,39 +85,59 @@ def tensors(value: Any) -> list[Tensor]:
     return found
 
 
-def rebuilt(value: Any, make: Callable[[Any], Tensor], made: dict[int, Any] | None = None) -> Any:
+def holders(value: Any) -> list[Any]:
+    """The tensors inside `value`, and every object on the way to one."""
+    found = {id(item): item for _, item in walk(value) if tensors(item)}
+    return list(found.values())
+
+
+class Copy:
     """A copy of `value` with `make(tensor)` for each tensor, which gets that tensor's attributes.
 
-    Parts that hold no tensor are shared with `value`. What was one object stays one object.
+    Only its `holders` are copied, and the rest is shared. What was one object stays one object.
     """
-    made = {} if made is None else made
-    if id(value) in made:
-        return made[id(value)]
-    twin: Any
-    if isinstance(value, Tensor):
-        twin = make(value)
-    elif not tensors(value):
-        return value
-    elif isinstance(value, tuple):
-        items = [rebuilt(item, make, made) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    elif isinstance(value, dict | list):
-        twin = copy.copy(value)
-    else:
-        twin = (type(value) if isinstance(value, types.SimpleNamespace) else object).__new__(
-            type(value)
-        )
-    made[id(value)] = twin
-    cls: type = type(twin)
-    slots = _slots(cls)
-    table = twin if isinstance(twin, dict | list) else getattr(twin, "__dict__", {})
-    for key, item in contents(value).items():
-        new = item if type(item) in _SIMPLE else rebuilt(item, make, made)
-        if key in slots:
-            slots[key].__set__(twin, new)
-        else:
-            table[key] = new
-    return twin
+
+    def __init__(self, value: Any, holders: list[Any], make: Callable[[Any], Tensor]) -> None:
+        self._holders, self._make = set(map(id, holders)), make
+        self._made: dict[int, Any] = {}
+        self._links: list[tuple[Any, Any, Any]] = []
+        self.tensors: list[Tensor] = []
+        self.value = self._copy(value) if id(value) in self._holders else value
+
+    def is_intact(self) -> bool:
+        """Whether the copy still holds all the tensors that it was given, wherever they are now."""
+        if all(contents(twin).get(key) is new for twin, key, new in self._links):
+            return True
+        return set(map(id, tensors(self.value))).issuperset(map(id, self.tensors))
+
+    def _copy(self, value: Any) -> Any:
+        if id(value) in self._made:
+            return self._made[id(value)]
+        cls: Any = type(value)
+        twin: Any
+        if isinstance(value, Tensor):
+            twin = self._make(value)
+            self.tensors.append(twin)
+        elif isinstance(value, tuple):
+            items = [self._copy(item) if id(item) in self._holders else item for item in value]
+            return cls(*items) if hasattr(value, "_fields") else cls(items)
+        elif isinstance(value, dict | list):
+            twin = copy.copy(value)
+        else:  # not by copy.copy, which a library may have taught to do more
+            twin = (cls if isinstance(value, types.SimpleNamespace) else object).__new__(cls)
+        self._made[id(value)] = twin
+        cls = type(twin)
+        slots = _slots(cls)
+        table = twin if isinstance(twin, dict | list) else getattr(twin, "__dict__", {})
+        for key, item in contents(value).items():
+            if id(item) in self._holders:
+                item = self._copy(item)
+                self._links.append((twin, key, item))
+            if key in slots:
+                slots[key].__set__(twin, item)
+            else:
+                table[key] = item
+        return twin
 
 
 def dotted(path: Path) -> str:

@@ -40,7 +40,7 @@ def prepare_(model: M, *, for_fsdp1: bool = False, storage_dtype: torch.dtype | 
                 f"Preparing {layer.label} for sharding again with other arguments is not "
                 f"supported: its bytes are held as {dtype}. Start from the unprepared model."
             )
-    found = find.layers(model)
+    found = find.layers(model, (m for p in prepared for m in (p.carrier, *p.parts.values())))
     if not found and not prepared:
         warnings.warn(
             "shardable.prepare_ found no quantized weights, and changed nothing. Quantize the "

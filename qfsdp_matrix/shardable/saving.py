@@ -12,7 +12,7 @@ from . import objects, torch_private
 from .find import Slot
 from .torch_private import BUFFERS, LOAD, MODULES, PARAMETERS, SAVE
 
-_METHODS = (SAVE, LOAD, "state_dict", "load_state_dict")
+_METHODS = (SAVE, LOAD, "state_dict", "load_state_dict", "get_extra_state", "set_extra_state")
 
 
 class LibraryWays:
@@ -26,6 +26,8 @@ class LibraryWays:
             children = {n: child for n, child in part.named_children() if child in parts.values()}
             own = {name: attributes[name] for name in _METHODS if name in attributes}
             self._aside[path] = own | torch_private.take_state_hooks(part) | {MODULES: children}
+            if _saves_tensors_as_extra_state(part):  # those are among the bytes now
+                attributes["get_extra_state"] = attributes["set_extra_state"] = _nothing
             attributes[SAVE] = partial(torch_private.save_plainly, part)
             attributes[LOAD] = partial(self.load_plainly, path)
             for name in ("state_dict", "load_state_dict"):
@@ -77,6 +79,15 @@ class LibraryWays:
     def owns(self, key: str) -> bool:
         """Whether a key of the prepared layer's state dict is of the layer or one of its parts."""
         return objects.dotted(tuple(key.split(".")[:-1])) in self._parts
+
+
+def _saves_tensors_as_extra_state(part: nn.Module) -> bool:
+    has_any = type(part).get_extra_state is not nn.Module.get_extra_state
+    return has_any and bool(objects.tensors(part.get_extra_state()))
+
+
+def _nothing(*args: Any) -> None:
+    return None
 
 
 def check_entry(carrier: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -3,8 +3,10 @@
 Tested on torch 2.13. After a torch upgrade, look here first.
 """
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -103,3 +105,15 @@ def python_nodes(outputs: Iterable[Tensor], since: int) -> Iterator[Any]:
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             yield node
         pending += (following for following, _ in node.next_functions)
+
+
+def around_backward(node: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Run a Python node's backward inside `context()`. Hooks could not clean up after an error."""
+    earlier, reference = vars(node).get("apply"), weakref.ref(node)  # a cycle would keep the graph
+
+    def apply(*gradients: Any) -> Any:
+        alive: Any = reference()
+        with context():
+            return earlier(*gradients) if earlier else type(alive).apply(alive, *gradients)
+
+    node.apply = apply

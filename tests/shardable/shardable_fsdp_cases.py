@@ -1,0 +1,224 @@
+"""Prepared models on real ranks: three of them, and then two that load what those saved."""
+
+from functools import partial
+
+import pytest
+import shardable_sharding as sharding
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from shardable_models import Block, assert_same, batch, layer, model, output_and_gradient
+from shardable_sharding import GENERATIONS, assert_exports, assert_matches, fsdp1, mesh, shard
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from qfsdp_matrix import shardable
+
+KINDS = (
+    ("bitsandbytes/int8", "fsdp1"),
+    ("bitsandbytes/nf4_double_quant", "fsdp2"),
+    ("torchao/nf4", "fsdp1"),
+    ("ReadsInBackward", "fsdp2"),
+)
+NF4 = "bitsandbytes/nf4"
+
+
+def preload():
+    import bitsandbytes  # noqa: F401
+    import torchao.prototype.quantized_training  # noqa: F401
+
+
+def refused(text):
+    return pytest.raises(NotImplementedError, match=text)
+
+
+def holds_its_share_block_by_block(generation, folder):
+    """Also the way in for a model that fits on no rank: no two blocks are ever whole."""
+    width, depth, world = 256, 4, dist.get_world_size()
+    start, blocks = sharding.live_bytes(), []
+    for _ in range(depth):
+        block = Block("bitsandbytes/int8", torch.float32, width)
+        block(batch(width=width))
+        shardable.prepare_(block, for_fsdp1=generation == "fsdp1")
+        if generation == "fsdp1":  # with the adapter in its unit, the bytes would get a gradient
+            blocks.append(fsdp1(block, auto_wrap_policy=shardable.wrap_policy(block, [])))
+        else:
+            blocks.append(fsdp.fully_shard(block, mesh=mesh()))
+    whole = nn.Sequential(*blocks)
+    whole = fsdp1(whole) if generation == "fsdp1" else fsdp.fully_shard(whole, mesh=mesh())
+    # Codes, and then as float32 the scales, the bias, the norm and the adapter.
+    share = depth * (width * width + 4 * width * (1 + 1 + 2 + 4)) / world
+    assert share <= sharding.live_bytes() - start <= 1.05 * share
+    output_and_gradient(whole, batch(width=width))
+    whole.zero_grad()
+    gradients = depth * 4 * 4 * width / world  # the adapters', which FSDP1 frees only later
+    assert sharding.live_bytes() - start <= 1.05 * share + gradients
+
+
+def an_optimizer_leaves_the_bytes(generation, folder):
+    reference, sharded = model(NF4), shard(model(NF4), generation)
+    for built in reference, sharded:
+        optimizer = torch.optim.AdamW(built.parameters(), lr=0.01, weight_decay=0.5)
+        output_and_gradient(built, batch())
+        optimizer.step()
+    state, expected = shardable.full_state_dict(sharded), reference.state_dict()
+    for key, value in state.items():
+        (torch.testing.assert_close if "lora" in key else assert_same)(value, expected[key])
+
+
+def no_more_collectives_than_a_float_model(generation, folder):
+    def count(built):
+        group = dist.group.WORLD
+        before = group._get_sequence_number_for_group()
+        output_and_gradient(built, batch())
+        return group._get_sequence_number_for_group() - before
+
+    floats = model("Buffers")
+    for block in floats:
+        block.base = nn.Linear(64, 64).requires_grad_(False)
+    with pytest.warns(UserWarning, match="found no quantized"):
+        floats = shard(floats, generation)
+    assert count(shard(model(NF4), generation)) == count(floats) > 0
+
+
+def ties_inside_a_unit(generation, folder):
+    def build():
+        built = model("Subclass")
+        built[1].base.weight = built[0].base.weight
+        return built
+
+    tied = shardable.prepare_(build(), for_fsdp1=generation == "fsdp1")
+    tied = fsdp1(tied) if generation == "fsdp1" else fsdp.fully_shard(tied, mesh=mesh())
+    assert_matches(tied, build())
+    assert_exports(tied, build())
+
+
+def sharded_layers_are_refused(generation, folder):
+    built = model("bitsandbytes/nf4_bf16_storage", dtype=torch.bfloat16)
+    whole = fsdp1(built) if generation == "fsdp1" else fsdp.fully_shard(built, mesh=mesh())
+    with refused("FSDP has sharded it already"):
+        shardable.prepare_(whole, for_fsdp1=generation == "fsdp1")
+    built = model(NF4)
+    whole = shard(built, generation)
+    for _ in range(2):  # before FSDP has gathered anything, and after it has freed it
+        with refused("while its bytes are sharded"):
+            built[0].base(batch())
+        output_and_gradient(whole, batch())
+
+
+def every_rank_hears_of_a_misfit(generation, folder):
+    sharded = shard(model(NF4), generation)
+    with pytest.raises(ValueError, match="does not fit the model"):
+        shardable.load_full_state_dict_(sharded, model("bitsandbytes/fp4").state_dict())
+    assert_matches(sharded, model(NF4))
+
+
+def a_checkpoint_of_another_format(generation, folder):
+    path = folder / f"fp4-{generation}"
+    dcp.save(get_model_state_dict(shard(model("bitsandbytes/fp4"), generation)), checkpoint_id=path)
+    sharded = shard(model(NF4, seed=1), generation)
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*shardable\.v1_"):
+        dcp.load(get_model_state_dict(sharded), checkpoint_id=path)
+    assert_matches(sharded, model(NF4, seed=1))
+
+
+def _bf16(generation):
+    if generation == "fsdp1":
+        return {"mixed_precision": fsdp.MixedPrecision(param_dtype=torch.bfloat16)}
+    return {"mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16)}
+
+
+def _with_float32_adapters(kind):
+    built = model(kind, dtype=torch.bfloat16)
+    for block in built:
+        block.lora.float()
+    return built
+
+
+def a_bfloat16_model_with_float32_adapters(generation, folder):
+    kind, options = "torchao/int8_weight_only", _bf16(generation)
+    built = shardable.prepare_(_with_float32_adapters(kind), for_fsdp1=generation == "fsdp1")
+    if generation == "fsdp1":
+        options["auto_wrap_policy"] = shardable.wrap_policy(built, [Block])
+    sharded = shard(built, generation, **options)
+    assert_matches(sharded, model(kind, dtype=torch.bfloat16), torch.bfloat16)
+    assert_exports(sharded, _with_float32_adapters(kind))
+
+
+def a_float32_model_under_fsdp1_mixed_precision(folder):
+    with refused("Casting the bytes"):
+        shard(model("Buffers"), "fsdp1", **_bf16("fsdp1"))(batch())
+    built = shardable.prepare_(model("Buffers"), for_fsdp1=True, storage_dtype=torch.bfloat16)
+    policy = shardable.wrap_policy(built, [Block])
+    sharded, reference = fsdp1(built, auto_wrap_policy=policy, **_bf16("fsdp1")), model("Buffers")
+    assert_exports(sharded, reference)
+    for parameter in reference.parameters():
+        parameter.data = parameter.data.bfloat16()
+    assert_matches(sharded, reference, torch.bfloat16)
+
+
+def a_bias_that_bitsandbytes_casts_is_still_gathered(folder):
+    first, second = (shard(model(NF4, seed), "fsdp2", **_bf16("fsdp2")) for seed in (0, 1))
+    second(batch())
+    shardable.load_full_state_dict_(second, model(NF4).state_dict())
+    assert_same(second(batch()), first(batch()))
+
+
+def flat_parameters_at_an_odd_address(folder):
+    def build():
+        built = model("Parameters", dtype=torch.bfloat16)
+        built[0].odd = nn.Parameter(torch.ones(1, dtype=torch.bfloat16), requires_grad=False)
+        return built
+
+    built = shardable.prepare_(build(), for_fsdp1=True)
+    policy = shardable.wrap_policy(built, list(built))
+    sharded = fsdp1(built, auto_wrap_policy=policy, use_orig_params=False)
+    with pytest.warns(UserWarning, match="unaligned address"):
+        assert_matches(sharded, build(), torch.bfloat16)
+    assert_exports(sharded, build())
+    with refused("from inside an FSDP unit"):
+        shardable.full_state_dict(built[0].base)
+
+
+def offloaded(folder):
+    sharded = shard(model(NF4), "fsdp2", offload_policy=fsdp.CPUOffloadPolicy(pin_memory=False))
+    assert_matches(sharded, model(NF4))
+    assert_exports(sharded, model(NF4))
+
+
+def tensor_parallel_is_refused(folder):
+    for style in ColwiseParallel(), RowwiseParallel():
+        prepared = shardable.prepare_(layer("torchao/int8_weight_only"))
+        with refused("(?i)tensor parallel"):
+            parallelize_module(prepared, mesh(), style)
+    split = parallelize_module(layer("native/int8"), mesh(), ColwiseParallel())
+    with refused("split by tensor parallel"):
+        shardable.prepare_(split)
+
+
+def rank_cases(world):
+    check = sharding.train_and_save if world == 3 else sharding.load_at_another_world_size
+    cases = {f"{kind}-{g}": partial(check, kind, g) for kind, g in KINDS}
+    if world == 3:
+        return cases
+    on_both = (
+        an_optimizer_leaves_the_bytes,
+        no_more_collectives_than_a_float_model,
+        ties_inside_a_unit,
+        sharded_layers_are_refused,
+        every_rank_hears_of_a_misfit,
+        a_checkpoint_of_another_format,
+        a_bfloat16_model_with_float32_adapters,
+        holds_its_share_block_by_block,
+    )
+    on_one = (
+        a_float32_model_under_fsdp1_mixed_precision,
+        a_bias_that_bitsandbytes_casts_is_still_gathered,
+        flat_parameters_at_an_odd_address,
+        offloaded,
+        tensor_parallel_is_refused,
+    )
+    cases |= {f"{case.__name__}-{g}": partial(case, g) for case in on_both for g in GENERATIONS}
+    return cases | {case.__name__: case for case in on_one}

@@ -1,0 +1,25 @@
+"""One test for each case that runs on real ranks. All of them share one launch."""
+
+import pytest
+import shardable_fsdp_cases
+import shardable_modelopt_cases
+import shardable_ranks
+
+# modelopt comes last, so that the others' ranks are forked before it has patched torch.
+MODULES = (shardable_fsdp_cases, shardable_modelopt_cases)
+CASES = [
+    (module.__name__, world, name)
+    for module in MODULES
+    for world in shardable_ranks.WORLDS
+    for name in module.rank_cases(world)
+]
+
+
+@pytest.fixture(scope="module")
+def check(tmp_path_factory):
+    return shardable_ranks.run([m.__name__ for m in MODULES], tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize(("module", "world", "name"), CASES)
+def test_on_ranks(check, module, world, name):
+    check(module, world, name)
