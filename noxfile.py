@@ -16,6 +16,8 @@ DISTRIBUTIONS = {
     "bitsandbytes": "bitsandbytes",
     "modelopt": "nvidia-modelopt",
 }
+# What some releases import without declaring it.
+UNDECLARED = {"modelopt": ("requests", "huggingface_hub")}
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
 BENCHMARKS = ("commits", "launchers", "native")
 # torch, torchao, bitsandbytes and modelopt. The pinned stack is reports/baseline.json.
@@ -121,9 +123,10 @@ def sweep(session: nox.Session, stack: str) -> None:
     if session.venv_backend == "none":
         session.error("sweep installs other versions, so it needs its own environment")
     names = "torch", *DISTRIBUTIONS.values()
-    undeclared = "requests", "huggingface_hub"  # modelopt 0.47 imports these without asking
     session.install(
-        ".", *undeclared, *(f"{n}=={v}" for n, v in zip(names, STACKS[stack], strict=True))
+        ".",
+        *UNDECLARED["modelopt"],
+        *(f"{n}=={v}" for n, v in zip(names, STACKS[stack], strict=True)),
     )
     record(session, Path(f"reports/sweep/{stack}.json"), "--device", "cpu", *session.posargs)
     shutil.rmtree(session.virtualenv.location)  # each takes about 6 GB
@@ -169,7 +172,7 @@ def gate(session: nox.Session) -> None:
         python(session, "-m", "pip", "uninstall", "-q", "-y", distribution)
         # torchao's build imports torch, which an isolated build does not have.
         isolation = ["--no-build-isolation"] if args.backend == "torchao" else []
-        session.install(torch, revision, *isolation)
+        session.install(torch, revision, *UNDECLARED.get(args.backend, ()), *isolation)
         program(session, "run", "--backend", args.backend, "--out", out / name, *selection)
     files = {"--waivers": args.waivers, "--markdown": args.markdown}
     options = [f"{flag}={Path(start, file)}" for flag, file in files.items() if file]

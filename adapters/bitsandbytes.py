@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qfsdp_matrix import Adapter, Calibrate, Recipe
+from qfsdp_matrix import Adapter, Calibrate, Recipe, Unsupported
 
 if TYPE_CHECKING:
     from torch import nn
@@ -56,4 +56,10 @@ class Bitsandbytes(Adapter):
             setattr(model, name, self.quantize_before_shard(child, recipe, calibrate))
         return model
 
-    quantize_after_shard = quantize_before_shard
+    def quantize_after_shard(
+        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
+    ) -> nn.Module:
+        raise Unsupported(
+            "bitsandbytes quantizes whole weights as they are loaded, and documents no way to"
+            " quantize a sharded model"
+        )

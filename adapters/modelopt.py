@@ -30,6 +30,19 @@ def _recipe(name: str) -> Recipe:
     return Recipe(name, trainable=True, saves_memory=False, weight="float", cuda_capability=gpu)
 
 
+def _set_parallel_state(model: nn.Module) -> None:
+    """Name each tensor-parallel layer's groups. Otherwise modelopt takes every rank for data."""
+    from modelopt.torch.utils.distributed import ParallelState
+
+    for layer in model.modules():
+        mesh = getattr(
+            dict(layer.named_parameters(recurse=False)).get("weight"), "device_mesh", None
+        )
+        if mesh and "tp" in (mesh.mesh_dim_names or ()) and hasattr(layer, "parallel_state"):
+            data = mesh.get_group("dp") if mesh.ndim > 1 else -1
+            layer.parallel_state = ParallelState(data, mesh.get_group("tp"))
+
+
 class Modelopt(Adapter):
     name = "modelopt"
     packages = ("nvidia-modelopt",)
@@ -51,7 +64,11 @@ class Modelopt(Adapter):
     ) -> nn.Module:
         import modelopt.torch.quantization as mtq
 
-        model = mtq.quantize(model, copy.deepcopy(getattr(mtq, _CONFIGS[recipe.name])), calibrate)
+        def loop(converted: nn.Module) -> None:
+            _set_parallel_state(converted)
+            calibrate(converted)
+
+        model = mtq.quantize(model, copy.deepcopy(getattr(mtq, _CONFIGS[recipe.name])), loop)
         if recipe.weight == "packed":
             mtq.compress(model)
         return model

@@ -105,6 +105,12 @@ class Torchao(Adapter):
             return values
         return super().dequantize(weight)
 
+    def after_step(self, model: nn.Module, recipe: Recipe) -> None:
+        if recipe.name == "float8_all_gather":
+            from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+            precompute_float8_dynamic_scale_for_fsdp(model)
+
     def optimizer(self, kind: str, recipe: Recipe) -> Callable[..., Any]:
         # Of torch's own adaptive optimizers, torchao's quantized training supports only Adam.
         adam = (kind, recipe.name) == ("AdamW", "int8_training")

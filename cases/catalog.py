@@ -19,6 +19,7 @@ def _needs(check: Check) -> Needs:
     return Needs(
         check.launches,
         explained_by=check.explained_by,
+        applies=lambda recipe: not (check.frozen_only and recipe.trainable),
         bytes_per_parameter=lambda recipe: check.bytes_per_parameter[recipe.trainable],
     )
 
@@ -53,6 +54,7 @@ def _preload_model(model: ModelSpec) -> None:
 
 
 CATALOG = Suite(
+    version=2,
     roles=Roles(control="control", scenario="base"),
     scenarios=tuple(SCENARIOS),
     placement=_placement,

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
+from qfsdp_matrix.suite import UNSHARDED
 
 from .kit.library import Library, Quantize
 
@@ -26,9 +27,10 @@ def library(adapter: Adapter, recipe: Recipe, fsdp: str | None) -> Library:
 
     return Library(
         bound(adapter.quantize_for_fsdp1 if fsdp == "fsdp1" else adapter.quantize_before_shard),
-        bound(adapter.quantize_after_shard),
+        bound(adapter.quantize_before_shard if fsdp == UNSHARDED else adapter.quantize_after_shard),
         adapter.dequantize,
         lambda kind: adapter.optimizer(kind, recipe),
+        lambda model: adapter.after_step(model, recipe),
         trainable=recipe.trainable,
         saves_memory=recipe.saves_memory,
         quantizes=recipe.quantizes,

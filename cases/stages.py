@@ -1,9 +1,20 @@
 """Says where a rank is, and whose fault an exception there is."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from qfsdp_matrix.suite import Announce, SubjectError
+
+from .kit import fidelity, storage, tensors, weights
+
+_PROBES = {module.__file__ for module in (fidelity, storage, tensors, weights)}
+
+
+def _raised_by_a_probe(error: BaseException) -> bool:
+    """The kit's own code for reading a model failed, and called no library's to do so."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return innermost.f_code.co_filename in _PROBES
 
 
 class Stages:
@@ -26,5 +37,7 @@ class Stages:
         except SubjectError:
             raise
         except BaseException as error:
+            if _raised_by_a_probe(error):
+                raise
             raise SubjectError from error
         self.enter(*outer)

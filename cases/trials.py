@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qfsdp_matrix import Adapter, Recipe
-from qfsdp_matrix.suite import Announce, Job, Outcome, SubjectError
+from qfsdp_matrix.suite import UNSHARDED, Announce, Job, Outcome, SubjectError
 
 from . import libraries
 from .kit import building, scenarios
@@ -25,10 +25,15 @@ from .stages import Stages
 
 
 @dataclass(frozen=True)
-class _NoReference:
-    """The mixed-precision reference raised. It only imitates the policy, so that proves nothing."""
+class _Reference:
+    expected: Any
+    rounding: float = 0.0
+    failure: str = ""
+    """What the mixed-precision reference raised, if it did.
 
-    failure: str
+    It only imitates the policy, so that proves nothing. `expected` is then the float model's, with
+    which the whole check still runs, and can raise.
+    """
 
 
 class KitTrial:
@@ -39,7 +44,7 @@ class KitTrial:
         self._adapter, self._recipe = adapter, recipe
         self._stages = Stages(announce)
         self._checks = OP_CHECKS if job.case.is_op else CHECKS
-        self._expected: dict[str, Any] = {}
+        self._expected: dict[str, _Reference] = {}
 
     def prepare(self, check: str) -> None:
         self._stages.enter("reference")
@@ -52,20 +57,27 @@ class KitTrial:
             torch.save(self._expect(check), draft)
             draft.replace(file)
         if not self._job.step:
-            building.load_on_rank0(self._setup)
+            building.load_on_rank0(self._setup, self._checks[check].loads)
 
     def run(self, check: str) -> Outcome:
         self._stages.enter(check)
         setup, verdict = self._setup, Verdict()
         file = self._shared_reference(self._checks[check])
-        expected = torch.load(file, weights_only=False) if file else self._expected.pop(check)
-        if isinstance(expected, _NoReference):
-            subject = building.sharded(setup)
-            with setup.under_test():
-                subject.output(setup.source, 0)
-            verdict.untested(f"it runs, but no mixed-precision reference does: {expected.failure}")
-        else:
-            self._checks[check].verify(setup, expected, verdict)
+        reference = torch.load(file, weights_only=False) if file else self._expected.pop(check)
+        if reference.rounding:
+            setup = replace(setup, rounding=reference.rounding)
+        stand_in = reference.failure and reference.expected is not None
+        try:
+            self._checks[check].verify(setup, reference.expected, verdict)
+        except SubjectError as error:
+            if not setup.fsdp and setup.param_dtype:
+                return Outcome(status="untested", message="only an imitation of the policy raised")
+            if verdict.status == "wrong" and not stand_in:
+                error.earlier = _outcome(verdict)
+            raise
+        if stand_in:
+            reason = f"it runs, but no mixed-precision reference does: {reference.failure}"
+            return Outcome(status="untested", message=reason)
         return _outcome(verdict)
 
     @cached_property
@@ -82,20 +94,24 @@ class KitTrial:
         )
         if not (case.fsdp and case.order and case.world_size):
             return setup
-        setup = replace(setup, fsdp=case.fsdp, order=case.order, world_size=case.world_size)
+        fsdp = None if case.fsdp == UNSHARDED else case.fsdp
+        setup = replace(setup, fsdp=fsdp, order=case.order, world_size=case.world_size)
         if job.model:
             with setup.under_test():
                 setup = replace(setup, model=own_model.blueprint(job.model))
         return scenarios.apply(case.scenarios, setup)
 
-    def _expect(self, check: str) -> Any:
+    def _expect(self, check: str) -> _Reference:
+        expect = self._checks[check].expect
         try:
             with self._stages.under_test():
-                return self._checks[check].expect(self._setup)
+                return _Reference(expect(self._setup), building.rounding(self._setup))
         except SubjectError as error:
             if not self._setup.param_dtype:
                 raise
-            return _NoReference(repr(error.__cause__))
+            failure = repr(error.__cause__)
+        floats = replace(self._setup.library, quantize=lambda model, calibrate: model)
+        return _Reference(expect(replace(self._setup, library=floats)), failure=failure)
 
     def _shared_reference(self, check: Check) -> Path | None:
         """The file in which rank 0 leaves the reference, for its peers and for like cases."""
@@ -110,7 +126,8 @@ class KitTrial:
             setup.model.name,
             setup.sources,
             setup.param_dtype and (setup.param_dtype, setup.order),
-            (check.gradients or libraries.has_fsdp1_call(self._adapter)) and setup.fsdp,
+            check.gradients and setup.fsdp == "fsdp2",
+            libraries.has_fsdp1_call(self._adapter) and setup.fsdp == "fsdp1",
         )
         return self._job.references / hashlib.sha256(repr(depends_on).encode()).hexdigest()
 
@@ -122,6 +139,7 @@ def _outcome(verdict: Verdict) -> Outcome:
         message=verdict.message,
         stage=verdict.stage,
         metrics=verdict.metrics,
+        faults=verdict.faults,
     )
     if verdict.closest:
         error, outcome.tolerance = verdict.closest

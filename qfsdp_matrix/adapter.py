@@ -16,7 +16,7 @@ Calibrate = Callable[["nn.Module"], None]
 
 
 class Unsupported(Exception):
-    """Raised to pass on a library's own deliberate refusal."""
+    """Raised to pass on a library's own refusal, or where its documentation has no such path."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,9 @@ class Adapter(ABC):
         if type(weight).dequantize is torch.Tensor.dequantize:
             return None
         return weight.dequantize()
+
+    def after_step(self, model: nn.Module, recipe: Recipe) -> None:  # noqa: B027
+        """What the library tells users to call after each step of the optimizer."""
 
     def optimizer(self, kind: str, recipe: Recipe) -> Callable[..., Any]:
         """The class to use for `SGD` or `AdamW`, where the library prescribes its own."""

@@ -9,9 +9,9 @@ from qfsdp_matrix import locators
 from qfsdp_matrix.adapter import Adapter, Recipe
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.results.cells import Outcome, Roles
-from qfsdp_matrix.results.ids import Case
+from qfsdp_matrix.results.ids import UNSHARDED, Case
 
-__all__ = ["Case", "Outcome", "Roles", "UsageError", "locators"]
+__all__ = ["UNSHARDED", "Case", "Outcome", "Roles", "UsageError", "locators"]
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,9 @@ class Placement:
 class SubjectError(Exception):
     """Marks its `__cause__` as raised by the code under test, not by the harness."""
 
+    earlier: Outcome | None = None
+    """A wrong result that came before it, and outranks it."""
+
 
 class Trial(Protocol):
     """One rank's part in a job."""
@@ -84,6 +87,8 @@ Announce = Callable[[str, bool], None]
 
 @dataclass(frozen=True)
 class Suite:
+    version: int
+    """Goes up when a model, an input or a figure changes, so that figures are not comparable."""
     roles: Roles
     scenarios: Sequence[str]
     placement: Callable[[Sequence[str]], Placement]

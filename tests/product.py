@@ -11,6 +11,7 @@ from qfsdp_matrix.results.signatures import signature
 ROOT = Path(__file__).parent.parent
 TOYS = Path(__file__).with_name("toy_adapters.py")
 TOY = ("--adapter", f"{TOYS}:Toy")
+HIDDEN = ("--adapter", f"{TOYS.with_name('toy_hidden.py')}:Hidden")
 PROGRAM = (sys.executable, "-m", "qfsdp_matrix")
 
 
@@ -39,7 +40,11 @@ def toy(recipe, check="forward", setup="fsdp2/before/base"):
     return f"toy/{recipe}/{setup}/w2/{check}"
 
 
-def made_up(file, cells, complete=True, **environment):
+def hidden(recipe, check, scenario="base"):
+    return f"hidden/{recipe}/fsdp2/before/{scenario}/w2/{check}"
+
+
+def made_up(file, cells, complete=True, run=(), **environment):
     """`cells` maps an id to a status, or to a cell's fields."""
     made = [
         Cell(id=cell_id, **({"status": fields} if isinstance(fields, str) else fields))
@@ -48,5 +53,8 @@ def made_up(file, cells, complete=True, **environment):
     for cell in made:
         cell.finding = signature(cell)
     facts = {"device": "cpu", "packages": {"torch": "2.13.0"}} | environment
-    files.save(Results(complete=complete, environment=Environment(**facts), cells=made), file)
+    files.save(
+        Results(complete=complete, environment=Environment(**facts), run=dict(run), cells=made),
+        file,
+    )
     return file

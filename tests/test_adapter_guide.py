@@ -11,5 +11,5 @@ def test_the_guide_shows_the_example():
 
 def test_the_example_gives_what_the_guide_says(tmp_path):
     cells = run(tmp_path, "--adapter", f"{EXAMPLE}:Rounding", "--jobs", 1)
-    assert len(cells) == 32
+    assert len(cells) == 40
     assert statuses(cells) == {i: "unsupported" if "fsdp1/after" in i else "pass" for i in cells}

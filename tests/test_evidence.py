@@ -6,12 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from qfsdp_cases.kit import tensors
+from qfsdp_cases.stages import Stages
 from qfsdp_matrix import Unsupported
 from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.results.signatures import normalize
 from qfsdp_matrix.runner import evidence
 from qfsdp_matrix.runner.crew import Crew
 from qfsdp_matrix.runner.messages import Reply, Stage
+from qfsdp_matrix.suite import SubjectError
 
 
 def raised_in(package, error):
@@ -83,3 +86,17 @@ def test_the_root_cause_outweighs_what_its_peers_saw(replies, status, rank, inta
         host.send(message)
     outcome = crew.begin(SimpleNamespace(ranks=2)).outcome
     assert (outcome.status, outcome.rank, crew.intact) == (status, rank, intact)
+
+
+def test_pythons_own_word_unsupported_is_no_refusal():
+    code = compile("type('DTensor', (), {})() + 1", "/env/site-packages/lib/layer.py", "exec")
+    with pytest.raises(TypeError, match=r"unsupported operand.*DTensor") as caught:
+        exec(code)
+    assert evidence.from_exception(caught.value).status == "error"
+
+
+def test_an_exception_in_the_kits_own_probe_is_ours():
+    with pytest.raises(AttributeError), Stages(lambda *_: None).under_test():
+        tensors.same_bits(None, None)
+    with pytest.raises(SubjectError), Stages(lambda *_: None).under_test():
+        raise AttributeError

@@ -6,7 +6,7 @@ import pytest
 
 from product import ROOT, made_up
 from qfsdp_matrix.analysis.gate import as_test
-from qfsdp_matrix.results.cells import Cell, Environment
+from qfsdp_matrix.results.cells import Cell, Environment, Results
 
 A, B = "torchao/nf4/op/split", "bitsandbytes/nf4/op/split"
 WAIVER = '[[waiver]]\nid = "torchao/*"\nstatuses = ["error"]\nreason = "fix on its way"\n'
@@ -33,7 +33,9 @@ def gate(cli, tmp_path):
             ("pass", new, 1)
             for new in ("wrong", "error", "crash", "hang", "unsupported", "untested")
         ),
-        *((old, "wrong", 1) for old in ("error", "crash", "hang", "unsupported")),
+        *((old, "wrong", 1) for old in ("error", "crash", "hang", "unsupported", "untested")),
+        *((old, "untested", 1) for old in ("wrong", "error", "crash", "hang")),
+        ("untested", "error", 0),
         ("harness_error", "harness_error", 1),
         ("pass", "pass", 0),
         ("wrong", "wrong", 0),
@@ -51,6 +53,44 @@ def test_running_less_fails_unless_it_is_asked_for(gate, status):
     assert "missing" in gate(old, new, code=1)
     assert "narrowed" in gate(old, new, "--backend", "torchao", code=0)
     assert "torchao" in gate(old, new, "--only", "torchoa", code=2)
+
+
+def passing(**metrics):
+    return {"status": "pass", "metrics": metrics}
+
+
+def test_strict_fails_on_a_new_cell_that_is_wrong(gate):
+    assert "New cells (1)" in gate({A: "pass"}, {A: "pass", B: "wrong"}, code=0)
+    assert B in gate({A: "pass"}, {A: "pass", B: "wrong"}, "--strict", code=1)
+
+
+@pytest.mark.parametrize(
+    ("figure", "was", "noisy", "worse"),
+    [
+        ("quantization_error", 0.009, 0.0091, 1.4),
+        ("bytes_per_rank", 100_000, 100_400, 300_000),
+        ("quantized_fraction", 0.998, 1.0, 0.8),
+    ],
+)
+def test_a_pass_with_a_worse_figure_fails(gate, figure, was, noisy, worse):
+    old, same, new = ({A: passing(**{figure: value})} for value in (was, noisy, worse))
+    assert figure not in gate(old, same, code=0) + gate(new, old, code=0)
+    assert f"{figure} {was} -> {worse}" in gate(old, new, code=1)
+    for other in ({"seed": 1}, {"suite": 2}):
+        assert f"{figure} {was} -> {worse}" in gate(old, new, run=other, code=0)
+    gate(old, new, waivers=WAIVER.replace('"error"', '"pass"'), code=1)
+    named = WAIVER.replace('statuses = ["error"]', f'figures = "{figure}"')
+    assert "Waived (1)" in gate(old, new, waivers=named, code=0)
+
+
+def test_a_backend_that_never_ran_cannot_be_judged(gate):
+    broken = {A: {"status": "error", "stage": "import", "message": "No module named x"}, B: "pass"}
+    assert "torchao never ran" in gate(broken, broken, code=2)
+    gate(broken, broken, "--backend", "bitsandbytes", code=0)
+    absent = {A: "untested", B: "pass"}
+    gate(absent, absent, code=0)
+    assert "torchao never ran" in gate(absent, absent, "--backend", "torchao", code=2)
+    assert "torchao never ran" in gate({A: "untested"}, {A: "untested"}, code=2)
 
 
 def test_narrowing_does_not_hide_a_harness_error(gate):
@@ -143,6 +183,7 @@ def test_a_waiver_saved_on_windows_works(gate):
         (WAIVER.replace('"error"', '"harness_error"'), "line 3"),
         (WAIVER.replace("fix on its way", " "), "reason"),
         (WAIVER.replace('"torchao/*"', "\u201ctorchao\u201d"), "straight quotes"),
+        (WAIVER.replace('statuses = ["error"]', ""), "line 1 (waiver 1): give `statuses` or"),
         (WAIVER.encode("utf-16"), "UTF-8"),
     ],
 )
@@ -180,8 +221,13 @@ def test_the_gate_on_recorded_releases_of_bitsandbytes(cli):
         ("untested", "untested", "skip"),
         (None, "unsupported", "skip"),
         (None, "error", "fail"),
+        ("untested", "wrong", "fail"),
+        ("error", "untested", "fail"),
+        (passing(bytes_per_rank=100), passing(bytes_per_rank=300), "fail"),
     ],
 )
 def test_pytest_has_the_gates_policy(old, new, result):
-    old, new = (status and Cell(id=A, status=status) for status in (old, new))
-    assert as_test(old, new, [], Environment(device="cpu", packages={})) == (result, None)
+    fields = ({"status": cell} if isinstance(cell, str) else cell for cell in (old, new))
+    old, new = (given and Cell(id=A, **given) for given in fields)
+    run = Results(complete=True, environment=Environment(device="cpu", packages={}), cells=[])
+    assert as_test(old, new, run, run, [])[0] == result

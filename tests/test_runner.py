@@ -14,6 +14,10 @@ LOUD = [
     (toy("raises_without_fsdp"), "error", "reference", 0, "boom"),
     (toy("raises_without_fsdp", setup=MIXED), "error", "quantize", 0, "boom"),
     (toy("needs_the_real_policy", setup=MIXED), "untested", "forward", 0, "no mixed-precision"),
+    (
+        toy("raises_in_backward_under_the_real_policy", "backward", "fsdp2/before/mixed_bf16"),
+        *("error", "backward", 0, "boom"),
+    ),
     (toy("raises_in_eval", "inference"), "error", "inference", 1, "boom"),
     (toy("raises_in_eval", "backward"), "pass", None, None, ""),
     (toy("segfaults"), "crash", "quantize", 1, "SIGSEGV"),

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 import on_ranks
-from qfsdp_cases.kit import building, scenarios, tensors
+from qfsdp_cases.kit import building, scenarios, tensors, weights
 from qfsdp_cases.kit.library import Library
 from qfsdp_cases.kit.setups import Setup
 
@@ -80,7 +80,7 @@ def replicates(seen):
 
 def loads_from_rank0(seen):
     started = everyones(seen.first_weight)
-    ended = float(next(iter(seen.subject.weights().values())).sum())
+    ended = float(next(iter(weights.read(seen.subject).values())).sum())
     return started[0] != started[1] and ended == pytest.approx(started[0])
 
 
@@ -93,7 +93,7 @@ EFFECTS = {
     "warm": lambda s: s.quantized_after_calls > 0,
     "mixed_bf16": lambda s: s.dtypes() == {torch.bfloat16},
     "mixed_fp16": lambda s: s.dtypes() == {torch.float16},
-    "tied": lambda s: s.subject.structure()[1] == [["embed.weight", "head.weight"]],
+    "tied": lambda s: weights.structure(s.subject)[1] == [["embed.weight", "head.weight"]],
     "moe": lambda s: everyones(min(c[1][0] for c in s.calls) == 0) == [False, True, False, False],
     "transformer": lambda s: sum(name.endswith("qkv") for name, *_ in s.calls) == 2,
     "rank0_load": loads_from_rank0,

@@ -6,6 +6,7 @@ import pytest
 
 from product import ROOT, TOY, cells_in, made_up, program, toy
 from qfsdp_matrix.analysis import waivers
+from qfsdp_matrix.planning import digests
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.folder import Output
 
@@ -72,3 +73,27 @@ def test_merge_refuses(cli, tmp_path, cells, facts, says):
     parts = made_up(tmp_path / "a.json", {A: "pass"}), made_up(tmp_path / "b.json", cells, **facts)
     assert says in cli("merge", *parts, "--out", tmp_path / "out", code=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_waivers_of_format_1_open():
+    [waiver] = waivers.load(DATA / "waivers_format_1.toml")
+    assert (waiver.statuses, waiver.when.cpu_has) == (["wrong"], ["avx512_bf16"])
+
+
+@pytest.mark.parametrize("edited", ["adapter.py", "near.py", "far.py", "mine/kernels.py"])
+def test_resume_can_notice_an_edit_to_what_an_adapter_imports(tmp_path, edited):
+    (tmp_path / "mine").mkdir()
+    texts = {
+        "adapter.py": "import json, torch, near\ndef quantize():\n    from mine import layer\n",
+        "near.py": "import far\n",
+        "far.py": "import near\n",
+        "mine/layer.py": "from . import kernels\n",
+        "mine/kernels.py": "",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    before = digests.of([tmp_path / "adapter.py"])
+    assert before.keys() == texts.keys()
+    (tmp_path / edited).write_text(texts[edited] + "STEP = 2\n")
+    after = digests.of([tmp_path / "adapter.py"])
+    assert [name for name in before if before[name] != after[name]] == [edited]

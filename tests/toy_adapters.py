@@ -247,18 +247,23 @@ class Wrapped(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, inner, flaw):
+    def __new__(cls, inner, flaw, scale=1.0):
         self = torch.Tensor._make_wrapper_subclass(
             cls, inner.shape, inner.stride(), dtype=inner.dtype
         )
-        self.inner, self.flaw = inner, flaw
+        self.inner, self.flaw, self.scale = inner, flaw, torch.tensor(scale)
         return self
 
     def dequantize(self):
-        return self.inner
+        return self.inner * self.scale if self.flaw == "drops_its_scale" else self.inner
+
+    def chunk(self, *arguments):
+        if self.flaw == "chunk_is_wrong_then_raises":
+            raise NotImplementedError("no method")
+        return super().chunk(*arguments)
 
     def __tensor_flatten__(self):
-        return ["inner"], self.flaw
+        return ["inner", "scale"] if self.flaw == "drops_its_scale" else ["inner"], self.flaw
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
@@ -269,7 +274,9 @@ class Wrapped(torch.Tensor):
         result = op(*tree_map_only(cls, lambda t: t.inner, args), **kwargs or {})
         if (flaw, name) == ("to_dequantizes", "_to_copy"):
             return result
-        if (flaw, name) == ("split_flips_a_bit", "split"):
+        if (flaw, name) == ("drops_a_copy", "copy_"):
+            args[0].inner.zero_()
+        if flaw in ("split_flips_a_bit", "chunk_is_wrong_then_raises") and name == "split":
             result = [piece.nextafter(piece + 1) for piece in result]
         return tree_map_only(torch.Tensor, lambda t: cls(t, flaw), result)
 
@@ -277,13 +284,22 @@ class Wrapped(torch.Tensor):
 def wrapping(flaw):
     def recipe(model, calibrate):
         model[0].weight = nn.Parameter(Wrapped(model[0].weight.detach(), flaw), False)
+        model[0].weight.scale = torch.tensor(2.0)
         return model
 
     recipe.__name__ = flaw
     return fault()(recipe)
 
 
-for flaw in ("lacks_ops", "to_dequantizes", "split_flips_a_bit"):
+for flaw in (
+    "lacks_ops",
+    "to_dequantizes",
+    "split_flips_a_bit",
+    "chunk_is_wrong_then_raises",
+    "drops_a_copy",
+    "drops_its_scale",
+    "wraps_soundly",
+):
     wrapping(flaw)
 
 
@@ -304,6 +320,24 @@ def raises_without_fsdp(model, calibrate):
 @fault()
 def needs_the_real_policy(model, calibrate):
     return then(model, calibrate, not sharded(), explode)
+
+
+@fault()
+def raises_in_backward_under_the_real_policy(model, calibrate):
+    def change(layer, output):
+        output.register_hook(explode) if sharded() else explode()
+
+    return then(model, calibrate, True, change)
+
+
+@fault(trainable=False)
+def off_where_the_platform_is_wrong(model, calibrate):
+    return then(model, calibrate, sharded(), lambda layer, output: gradient_times(1.01, output))
+
+
+@fault(trainable=False)
+def has_only_torchs_fault(model, calibrate):
+    return model
 
 
 @fault()

@@ -22,3 +22,6 @@ class Check:
     """Roughly what a rank holds at its peak, with frozen and with trainable weights."""
     gradients: bool = False
     """`expect` runs a backward pass, whose order of summing follows the generation of FSDP."""
+    frozen_only: bool = False
+    loads: int = 1
+    """How many models `verify` builds from the reference's weights."""

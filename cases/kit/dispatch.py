@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from . import torch_private
 from .models import HIDDEN, WIDTH
 from .torch_private import tree_leaves, tree_map_only
-from .verdict import Verdict
+from .verdict import Verdict, distance
 
 
 class Recorder(Tensor):
@@ -72,16 +72,24 @@ def record(device: torch.device) -> list[tuple[Any, Any, Any, Any]]:
 
 
 def try_fsdp2_ops(
-    make: Callable[[tuple[int, ...]], Tensor], device: torch.device, verdict: Verdict
+    make: Callable[[tuple[int, ...], int], Tensor],
+    values: Callable[[Tensor], Tensor | None],
+    device: torch.device,
+    verdict: Verdict,
 ) -> None:
-    """Replay each call with the backend's tensors in the recorder's place."""
+    """Replay each call on the backend's tensors, and on plain ones that hold their values."""
     twins: dict[int, Tensor] = {}
+    mirrors: dict[int, Tensor | None] = {}
 
     def twin(recorder: Recorder) -> Tensor:
         # Where the call that should have made it failed, a new weight stands in.
         if id(recorder) not in twins:
-            twins[id(recorder)] = make(tuple(recorder.shape))
+            made = twins[id(recorder)] = make(tuple(recorder.shape), len(twins))
+            mirrors[id(recorder)] = values(made)
         return twins[id(recorder)]
+
+    def mirror(recorder: Recorder) -> Tensor | None:
+        return mirrors[id(recorder)]
 
     calls = record(device)
     missing = set()
@@ -89,18 +97,54 @@ def try_fsdp2_ops(
         inputs = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Recorder)]
         if any(t.ndim != 2 and id(t) not in twins for t in inputs):
             continue
-        args, kwargs = tree_map_only(Recorder, twin, (args, kwargs))
+        theirs = tree_map_only(Recorder, twin, (args, kwargs))
         try:
             with torch.no_grad():
-                replayed = op(*args, **kwargs)
+                replayed = tree_leaves(op(*theirs[0], **theirs[1]))
         except Exception:
             missing.add(str(op))
-        else:
-            pairs = zip(tree_leaves(result), tree_leaves(replayed), strict=False)
-            twins |= {id(recorded): made for recorded, made in pairs}
+            continue
+        recorded = [id(leaf) for leaf in tree_leaves(result)]
+        twins |= dict(zip(recorded, replayed, strict=False))
+        mirrors |= {key: None for key in recorded if key not in mirrors}
+        if any(mirror(t) is None for t in inputs):
+            verdict.untested("the adapter has no `dequantize` for this weight to compare with")
+            continue
+        plain = tree_map_only(Recorder, mirror, (args, kwargs))
+        mirrors |= dict(zip(recorded, tree_leaves(op(*plain[0], **plain[1])), strict=True))
+        if len(replayed) != len(recorded):
+            verdict.wrong("an op gives another shape", f"{op} gives {len(replayed)} pieces")
+        # Every tensor so far, since a write into a view must reach its base.
+        for key in twins if torch_private.writes(op) else twins.keys() & recorded:
+            _compare(op, twins[key], mirrors[key], values, verdict)
     needed = sorted({str(call[0]) for call in calls})
     verdict.metrics |= {"needed": needed, "missing": sorted(missing)}
     if missing:
         verdict.error(
             f"the weight fails on ops that FSDP2 dispatches: {', '.join(sorted(missing))}"
         )
+
+
+def _compare(
+    op: Any,
+    made: Any,
+    wanted: Tensor | None,
+    values: Callable[[Tensor], Tensor | None],
+    verdict: Verdict,
+) -> None:
+    if not (isinstance(made, Tensor) and isinstance(wanted, Tensor)):
+        return
+    try:
+        got = values(made)
+    except Exception:  # some shards can be read only once they are gathered
+        got = None
+    if got is None:
+        verdict.untested(f"what {op} gives cannot be dequantized, to compare it")
+    elif got.shape != wanted.shape:
+        detail = f"{op} gives {list(got.shape)}, not {list(wanted.shape)}"
+        verdict.wrong("an op gives another shape", detail)
+    elif "empty" in str(op):
+        wanted.copy_(got)
+    elif not torch.equal(got.double(), wanted.double()):
+        detail = f"after {op}, a tensor is off by {distance(got, wanted):.2g} (relative L2)"
+        verdict.wrong("an op changes the values", detail)

@@ -17,6 +17,7 @@ class Library:
     quantize_sharded: Quantize
     dequantize: Callable[[Tensor], Tensor | None] = lambda weight: None
     optimizer: Callable[[str], Callable[..., Any]] = lambda kind: getattr(torch.optim, kind)
+    after_step: Callable[[nn.Module], None] = lambda model: None
     trainable: bool = False
     saves_memory: bool = True
     quantizes: bool = True

@@ -17,11 +17,20 @@ MATRIX = (models.HIDDEN, models.WIDTH)
 EXPERTS = (4, 64, models.WIDTH)
 
 
+class Sample(NamedTuple):
+    model: nn.Module
+    weight: Tensor
+    values: Tensor | None
+    """What the weight stands for or, if it is opaque, its bytes."""
+    opaque: bool
+    scales: dict[str, Tensor]
+
+
 class Attempt(NamedTuple):
     text: str
     call: Any
-    weights: tuple[Tensor, Tensor]
-    values: tuple[Tensor | None, Tensor | None]
+    w: Sample
+    v: Sample
 
 
 def _metadata(weight: Tensor) -> set[str]:
@@ -37,7 +46,12 @@ def _kind(tensor: Tensor) -> type:
     return Tensor if type(tensor) is nn.Parameter else type(tensor)
 
 
-def _weight(setup: Setup, shape: tuple[int, ...], index: int) -> Tensor:
+def _batch(setup: Setup, width: int) -> Tensor:
+    batch = torch.randn(models.TOKENS, width, generator=torch.Generator().manual_seed(setup.seed))
+    return batch.to(setup.device, setup.library.dtype)
+
+
+def _sample(setup: Setup, shape: tuple[int, ...], index: int) -> Sample:
     torch.manual_seed(derive_seed(setup.seed, index))
     dtype = setup.library.dtype
     layer = models.linear(shape[-1], torch.Size(shape[:-1]).numel(), bias=False)
@@ -46,19 +60,23 @@ def _weight(setup: Setup, shape: tuple[int, ...], index: int) -> Tensor:
     def calibrate(model: nn.Module) -> None:
         if len(shape) == 2:  # a Linear cannot run a stack of experts
             with torch.no_grad():
-                model(torch.randn(models.TOKENS, shape[-1]).to(setup.device, dtype))
+                model(_batch(setup, shape[-1]))
 
     model = nn.Sequential(layer).to(setup.device, dtype)
     quantized = setup.library.quantize(model, calibrate)
     # The parameter itself: some layers compute `.weight` when it is read.
     parameters = dict(quantized.named_parameters()) | dict(quantized.named_buffers())
-    if "0.weight" in parameters:
-        return parameters["0.weight"]
-    return max(parameters.values(), key=lambda tensor: tensor.numel())
+    weight = parameters.get("0.weight")
+    if weight is None:
+        weight = max(parameters.values(), key=lambda tensor: tensor.numel())
+    values = _values(setup, weight)
+    coded = setup.library.packed or not weight.is_floating_point()
+    opaque = coded and values is not None and values.dtype == weight.dtype
+    opaque = opaque and not tensors.is_wrapper(weight)
+    return Sample(quantized, weight, values, opaque, tensors.attached(weight) if opaque else {})
 
 
 def _values(setup: Setup, weight: Tensor) -> Tensor | None:
-    """What the weight stands for or, if it is opaque, its bytes."""
     values = tensors.master(weight)
     if values is None or not (tensors.is_wrapper(weight) or setup.library.packed):
         values = tensors.values(weight, setup.library)
@@ -66,18 +84,18 @@ def _values(setup: Setup, weight: Tensor) -> Tensor | None:
 
 
 def _verify(setup: Setup, op: Op, attempt: Attempt, verdict: Verdict) -> None:
-    weight, text = attempt.weights[0], attempt.text
+    weight, text = attempt.w.weight, attempt.text
     kind, metadata = _kind(weight), _metadata(weight)
     with setup.under_test(), torch.no_grad():
         try:
-            result = attempt.call(*attempt.weights)
+            result = attempt.call(weight, attempt.v.weight)
         except Exception as error:
             error.add_note(f"in {text}")
             raise
-    if any(values is None for values in attempt.values):
+    if attempt.w.values is None or attempt.v.values is None:
         verdict.untested("the adapter has no `dequantize` for this weight to compare with")
         return
-    wanted = attempt.call(*attempt.values)
+    wanted = attempt.call(attempt.w.values, attempt.v.values)
     if isinstance(wanted, bool):
         if result != wanted:
             verdict.wrong("an op gives another answer", f"{text} is {result}, not {wanted}")
@@ -100,12 +118,14 @@ def _verify(setup: Setup, op: Op, attempt: Attempt, verdict: Verdict) -> None:
             verdict.wrong("an op gives another device", f"{text} is on {piece.device.type}")
         elif op.keeps != "shape":
             _compare(setup, op, attempt, piece, target, verdict)
+            if attempt.w.opaque and op.keeps != "zeros":
+                _compare_scales(setup, op, attempt, piece, verdict)
 
 
 def _compare(
     setup: Setup, op: Op, attempt: Attempt, piece: Tensor, target: Tensor, verdict: Verdict
 ) -> None:
-    cause, text, source = "an op changes the values", attempt.text, attempt.values[0]
+    cause, text, source = "an op changes the values", attempt.text, attempt.w.values
     with setup.under_test():
         values = _values(setup, piece)
     assert values is not None and source is not None
@@ -126,27 +146,56 @@ def _compare(
         verdict.wrong(cause, f"{text} is off by {gap:.2g} (relative L2), and must keep the bits")
 
 
+def _compare_scales(
+    setup: Setup, op: Op, attempt: Attempt, piece: Tensor, verdict: Verdict
+) -> None:
+    """Equal bytes mean equal values only under equal scales."""
+    cause, text, (w, v) = "an op leaves the scales behind", attempt.text, attempt[2:]
+    if op.overwrites and not setup.library.experts:
+        # Some libraries keep the scales in the layer, so only its output can tell.
+        with setup.under_test(), torch.no_grad():
+            got, wanted = (sample.model(_batch(setup, MATRIX[-1])) for sample in (w, v))
+        verdict.compare(cause, f"the output after {text}", got, wanted, setup.output_tolerance)
+    elif not op.whole:
+        if w.scales:
+            verdict.untested(f"{text} keeps the bytes, and nothing tells if the scales fit them")
+    elif not tensors.same_leaves(tensors.attached(piece), (v if op.overwrites else w).scales):
+        verdict.wrong(cause, f"{text} has the right bytes, and other scales")
+
+
 def _attempts(calls: dict[str, Any], setup: Setup) -> list[Attempt]:
     attempts = []
     for shape in (MATRIX, EXPERTS) if setup.library.experts else (MATRIX,):
         for text, call in calls.items():
             with setup.under_test("reference", shared=True):
-                w, v = _weight(setup, shape, 0), _weight(setup, shape, 1)
-                values = _values(setup, w), _values(setup, v)
-            attempts.append(Attempt(f"{text} on a {len(shape)}-D weight", call, (w, v), values))
+                w, v = _sample(setup, shape, 0), _sample(setup, shape, 1)
+            attempts.append(Attempt(f"{text} on a {len(shape)}-D weight", call, w, v))
     return attempts
 
 
 def _op_check(op: Op) -> Check:
     def verify(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
+        """One spelling that raises must not hide another that is silently wrong."""
+        raised = []
         for attempt in attempts:
-            _verify(setup, op, attempt, verdict)
+            try:
+                _verify(setup, op, attempt, verdict)
+            except Exception as error:
+                raised.append(error)
+                if op.ranks > 1:  # the ranks may be out of step
+                    break
+        if raised:
+            raise raised[0]
 
     return Check(partial(_attempts, op.calls), verify, launches=lambda _: (op.ranks,))
 
 
 def _dispatch(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
-    dispatch.try_fsdp2_ops(lambda shape: _weight(setup, shape, 0), setup.device, verdict)
+    def make(shape: tuple[int, ...], index: int) -> Tensor:
+        with setup.under_test():
+            return _sample(setup, shape, index).weight
+
+    dispatch.try_fsdp2_ops(make, partial(_values, setup), setup.device, verdict)
 
 
 OP_CHECKS = {name: _op_check(op) for name, op in OPS.items()} | {

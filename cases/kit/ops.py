@@ -20,6 +20,10 @@ class Op:
     keeps: Literal["bits", "rounded", "zeros", "shape"] = "bits"
     """What the result shares with the same call's on the dequantized weight."""
     ranks: int = 1
+    whole: bool = False
+    """The result stands for all of a weight, so packed storage must keep the scales as they are."""
+    overwrites: bool = False
+    """It gives `w` the values of `v`."""
 
 
 def _other_dtype(w: Tensor) -> torch.dtype:
@@ -80,12 +84,15 @@ OPS = {
             "w.to(device=, dtype=)": lambda w, v: w.to(device="cpu", dtype=_other_dtype(w)),
         },
         keeps="rounded",
+        whole=True,
     ),
     "clone": Op(
-        {"w.clone()": lambda w, v: w.clone(), "torch.clone(w)": lambda w, v: torch.clone(w)}
+        {"w.clone()": lambda w, v: w.clone(), "torch.clone(w)": lambda w, v: torch.clone(w)},
+        whole=True,
     ),
     "detach": Op(
-        {"w.detach()": lambda w, v: w.detach(), "torch.detach(w)": lambda w, v: torch.detach(w)}
+        {"w.detach()": lambda w, v: w.detach(), "torch.detach(w)": lambda w, v: torch.detach(w)},
+        whole=True,
     ),
     "view": Op(
         {
@@ -113,7 +120,7 @@ OPS = {
     ),
     "new_zeros": Op({"w.new_zeros(fewer rows)": lambda w, v: w.new_zeros(_fewer_rows(w))}, "zeros"),
     "new_empty": Op({"w.new_empty(fewer rows)": lambda w, v: w.new_empty(_fewer_rows(w))}, "shape"),
-    "copy_": Op({"w.copy_(v)": _copy}),
+    "copy_": Op({"w.copy_(v)": _copy}, whole=True, overwrites=True),
     "cat_dim0": Op({"torch.cat([w, v])": lambda w, v: torch.cat([w, v])}),
     # Two weights' row scales differ, so only a weight's own columns can be joined exactly.
     "cat_dim1": Op({"torch.cat([w, w], 1)": lambda w, v: torch.cat([w, w], 1)}),
@@ -136,9 +143,11 @@ OPS = {
         }
     ),
     "is_pinned": Op({"w.is_pinned()": lambda w, v: w.is_pinned()}),
-    "deepcopy": Op({"copy.deepcopy(w)": lambda w, v: copy.deepcopy(w)}),
-    "save_load": Op({"torch.load(saved w, weights_only=True)": _save_load}),
-    "distribute": Op({"distribute_tensor(w, Shard(0)).full_tensor()": _distribute}, ranks=2),
+    "deepcopy": Op({"copy.deepcopy(w)": lambda w, v: copy.deepcopy(w)}, whole=True),
+    "save_load": Op({"torch.load(saved w, weights_only=True)": _save_load}, whole=True),
+    "distribute": Op(
+        {"distribute_tensor(w, Shard(0)).full_tensor()": _distribute}, ranks=2, whole=True
+    ),
 }
 
 DISPATCH = "fsdp2_dispatch"

@@ -51,8 +51,7 @@ def _pairs(ranks: int) -> bool:
 
 def _mixed(dtype: torch.dtype) -> Scenario:
     def modify(setup: Setup) -> Setup:
-        # It has no single unsharded equal: a library may round before or after it quantizes.
-        setup = replace(setup, param_dtype=dtype, reordered=True)
+        setup = replace(setup, param_dtype=dtype)
         if setup.fsdp == "fsdp1":
             return _options(setup, mixed_precision=fsdp.MixedPrecision(param_dtype=dtype))
         return _options(setup, mp_policy=fsdp.MixedPrecisionPolicy(dtype))

@@ -36,7 +36,8 @@ Wrap = Callable[[nn.Module, list[str], "Setup"], nn.Module]
 @dataclass(frozen=True)
 class Setup:
     library: Library
-    fsdp: str = "fsdp2"
+    fsdp: str | None = "fsdp2"
+    """None leaves FSDP out, to see whether an error needs it."""
     order: str = "before"
     world_size: int = 2
     """The case's. A check's later launches may have other sizes."""
@@ -47,6 +48,8 @@ class Setup:
     folder: Path = Path()
     """Shared by the ranks, and by the case's launches."""
     under_test: UnderTest = lambda stage=None, shared=False: nullcontext()
+    rounding: float = 0.0
+    """See `building.rounding`."""
 
     # What scenarios change.
     model: models.Blueprint = models.BASE
@@ -56,7 +59,7 @@ class Setup:
     mesh_names: tuple[str, str] | None = None
     """Of a 2-D mesh, whose second dimension is a pair of ranks."""
     reordered: bool = False
-    """Outputs are summed or rounded in another order than the reference's."""
+    """Outputs are summed in another order than the reference's."""
     before_sharding: tuple[Wrap, ...] = ()
     after_sharding: tuple[Callable[[Subject], None], ...] = ()
     fsdp_options: Mapping[str, Any] = field(default_factory=dict)
@@ -82,11 +85,13 @@ class Setup:
 
     @property
     def output_tolerance(self) -> float:
-        return tolerance(self.dtype, self.reordered)
+        return max(tolerance(self.dtype, self.reordered), 1.5 * self.rounding)
 
     @property
     def gradient_tolerance(self) -> float:
-        return max(tolerance(dtype, reordered=True) for dtype in (self.dtype, self.library.dtype))
+        usual = max(tolerance(dtype, reordered=True) for dtype in (self.dtype, self.library.dtype))
+        many = max(1, self.world_size / 16) ** 0.5  # each rank's term is rounded into the sum
+        return max(usual * float(many), 2.5 * self.rounding)
 
     @cached_property
     def mesh(self) -> DeviceMesh:

@@ -14,6 +14,8 @@ from .setups import Setup
 
 def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False) -> nn.Module:
     """Each block is a unit, inside the root's. `sync` has FSDP1 take the weights from rank 0."""
+    if setup.fsdp is None:
+        return model
     mesh = setup.mesh["dp"] if "dp" in (setup.mesh_names or ()) else setup.mesh
     units = [model.get_submodule(name) for name in blocks]
     units += [module for module in model.modules() if isinstance(module, setup.more_units)]

@@ -1,15 +1,17 @@
-"""Counts the bytes that a model really holds, and the bytes that it gathers."""
+"""Counts the tensor memory that is really alive, and the bytes that a model gathers."""
 
-import types
-from collections import deque
+import gc
+import time
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage, nn
 
 from . import tensors, torch_private
 from .subjects import free_root
 
-_OPAQUE = (type, types.ModuleType, str, bytes, int, float)
+Storages = Mapping[int, UntypedStorage]
 
 
 def own_bytes(tensor: Tensor) -> int:
@@ -23,40 +25,44 @@ def release_gathered(model: nn.Module) -> None:
         buffer.untyped_storage().resize_(0)
 
 
-def held_bytes(model: nn.Module) -> int:
-    """Every storage that can be reached from the model at rest, each counted once.
+def alive() -> Storages:
+    """The storage of every tensor in this process, wherever it is kept, by its address.
 
-    Parameters are not enough: scales hide in attributes, and float shards in FSDP's own state.
+    Holding the result keeps them alive, so no later tensor can be given one of their addresses.
     """
-    free_root(model)
-    sizes: dict[int, int] = {}
-    seen: dict[int, Any] = {}
-    pending: list[Any] = [model]
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or isinstance(item, _OPAQUE):
-            continue
-        seen[id(item)] = item
-        if isinstance(item, Tensor) and not tensors.is_wrapper(item) and not item.is_meta:
-            if address := _address(item):
-                sizes[address] = item.untyped_storage().nbytes()
-        elif isinstance(item, dict):
-            pending += item.values()
-        elif isinstance(item, list | tuple | set | frozenset | deque):
-            pending += item
-        elif isinstance(item, types.MethodType):
-            pending.append(item.__self__)
-        pending += getattr(item, "__dict__", {}).values()
-    for buffer in torch_private.fsdp1_gather_buffers(model):
-        sizes.pop(_address(buffer), None)
-    return sum(sizes.values())
+    gc.collect()
+    storages = (_storage(item) for item in gc.get_objects() if _holds_memory(type(item)))
+    return {storage.data_ptr(): storage for storage in storages if storage is not None}
 
 
-def _address(tensor: Tensor) -> int:
+def held_bytes(model: nn.Module, before: Storages) -> int:
+    """All that has come alive since `before`, with the model at rest."""
+    release_gathered(model)
+
+    def count() -> int:
+        return sum(s.nbytes() for address, s in alive().items() if address not in before)
+
+    if not dist.is_initialized():
+        return count()
+    # A collective's thread lets go of its tensors a moment after the caller has its result.
+    counts: list[int] = []
+    while len(counts) < 2 or counts[-1] < counts[-2]:
+        time.sleep(0.02)
+        counts.append(count())
+    return min(counts)
+
+
+def _holds_memory(kind: type) -> bool:
+    return issubclass(kind, Tensor | UntypedStorage)
+
+
+def _storage(item: Tensor | UntypedStorage) -> UntypedStorage | None:
     try:
-        return tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # a wrapper subclass that does not declare itself has no storage
-        return 0
+        with torch_private.no_torch_function():
+            storage = item if isinstance(item, UntypedStorage) else item.untyped_storage()
+        return storage if storage.device.type != "meta" and storage.data_ptr() else None
+    except (RuntimeError, NotImplementedError):  # a wrapper, whose inner tensors are counted
+        return None
 
 
 class GatherCounter(torch_private.TorchDispatchMode):

@@ -1,19 +1,16 @@
 """A model under observation. The checks drive the reference and the sharded model alike."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
-from torch.distributed.tensor import DTensor, distribute_tensor
 
-from . import tensors
 from .data import Data
 from .library import Library
 from .torch_private import clean_name, tree_leaves
@@ -28,12 +25,15 @@ def free_root(model: nn.Module) -> None:
             module.reshard()
 
 
-def ties(parameters: Mapping[str, Tensor]) -> list[list[str]]:
-    """The groups of names that share one parameter."""
-    groups = defaultdict(list)
-    for name, parameter in parameters.items():
-        groups[id(parameter)].append(name)
-    return [names for names in groups.values() if len(names) > 1]
+@contextmanager
+def _no_sync(model: nn.Module) -> Iterator[None]:
+    if isinstance(model, FSDPModule):
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+    else:
+        with model.no_sync() if isinstance(model, FSDP1) else nullcontext():
+            yield
 
 
 @dataclass
@@ -46,7 +46,8 @@ class Subject:
     dtype: torch.dtype
     """Of its inputs."""
     cast: Mapping[str, torch.Size] = field(default_factory=dict)
-    """For mixed precision without FSDP: the float model's parameters, cast in each forward."""
+    """For mixed precision without FSDP: the float model's shapes. Floats are cast in each forward."""
+    is_reference: bool = True
 
     def input(self, source: int, index: object) -> Tensor:
         batch = self.data.batch(source, index)
@@ -73,58 +74,44 @@ class Subject:
                     self._forward(model, batch.tanh() if quiet else batch)
         free_root(model)
 
-    def backward(self, index: object) -> dict[int, Tensor | None]:
-        """Leave the sources' mean gradient on the parameters, and return each input's."""
-        self.model.zero_grad()
+    @torch.no_grad()
+    def evaluate(self, source: int, index: object) -> Tensor:
+        """One pass in eval mode, as between steps."""
+        self.model.eval()
+        output = self.output(source, index)
+        self.model.train()
+        return output
+
+    def backward(
+        self, index: object, micro_batches: int = 1, sync: bool = True
+    ) -> dict[int, Tensor | None]:
+        """Leave the sources' mean gradient on the parameters, and return each input's.
+
+        The reference adds its batches' gradients up by hand, so that it is right even where the
+        library's own accumulation is not.
+        """
         inputs = {}
-        for source in self.sources:
-            batch = self.input(source, index)
-            output = self.call(batch.requires_grad_(batch.is_floating_point()))
-            output.backward(self.data.output_gradient(source, index, output))
+        sums: dict[int, tuple[nn.Parameter, Tensor]] = {}
+        for source, micro in product(self.sources, range(micro_batches)):
+            key = (index, micro) if micro else index
+            with nullcontext() if sync or micro == micro_batches - 1 else _no_sync(self.model):
+                batch = self.input(source, key)
+                output = self.call(batch.requires_grad_(batch.is_floating_point()))
+                output.backward(self.data.output_gradient(source, key, output))
             inputs[source] = None if batch.grad is None else batch.grad.cpu()
-        if len(self.sources) > 1:
-            for parameter in self.model.parameters():
-                if parameter.grad is not None:
-                    parameter.grad.div_(len(self.sources))
+            for parameter in self.model.parameters() if self.is_reference else ():
+                if (gradient := parameter.grad) is not None:
+                    earlier = sums.get(id(parameter))
+                    total = gradient.clone() if earlier is None else earlier[1].add_(gradient)
+                    sums[id(parameter)], parameter.grad = (parameter, total), None
+        for parameter, total in sums.values():
+            parameter.grad = total.div_(len(self.sources))
         return inputs
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """By their names in the float model, with each name of a tied one."""
         named = self.model.named_parameters(remove_duplicate=False)
         return {clean_name(name): parameter for name, parameter in named}
-
-    def structure(self) -> tuple[list[str], list[list[str]]]:
-        """The trainable parameters' names, and the ties."""
-        with self._summoned():
-            parameters = self.parameters()
-            return sorted(n for n, p in parameters.items() if p.requires_grad), ties(parameters)
-
-    def weights(self) -> dict[str, Tensor]:
-        """The whole values of the trainable parameters."""
-        with self._summoned():
-            return {n: self._whole(p) for n, p in self.parameters().items() if p.requires_grad}
-
-    def gradients(self) -> dict[str, Tensor]:
-        """The whole gradients."""
-        if isinstance(self.model, FSDP1):
-            return self._fsdp1_gradients()
-        return {n: self._whole(p.grad) for n, p in self.parameters().items() if p.grad is not None}
-
-    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        with self._summoned(writeback=True), torch.no_grad():
-            for name, parameter in self.parameters().items():
-                if not parameter.requires_grad or name not in weights:
-                    continue
-                value = weights[name].to(self.data.device)
-                if value.shape != parameter.shape:
-                    continue  # the comparison of the update reports it
-                if isinstance(parameter, DTensor):
-                    mesh, placements = parameter.device_mesh, parameter.placements
-                    value = distribute_tensor(
-                        value, mesh, placements, src_data_rank=None
-                    ).to_local()
-                target = tensors.master(parameter)
-                (tensors.local(parameter) if target is None else target).copy_(value)
 
     def _forward(self, model: nn.Module, batch: Tensor) -> Any:
         if not self.cast:
@@ -133,45 +120,8 @@ class Subject:
         low = {
             name: p.to(self.dtype)
             for name, p in model.named_parameters()
-            if p.is_floating_point() and p.itemsize > 1 and p.shape == self.cast.get(name)
+            if p.is_floating_point()
+            and p.itemsize > 1
+            and p.shape == self.cast.get(clean_name(name), p.shape)
         }
         return torch.func.functional_call(model, low, (batch,))
-
-    def _summoned(self, writeback: bool = False) -> AbstractContextManager[Any]:
-        if isinstance(self.model, FSDP1):
-            return FSDP1.summon_full_params(self.model, writeback=writeback)
-        return nullcontext()
-
-    def _fsdp1_gradients(self) -> dict[str, Tensor]:
-        """Put the gradients in the weights' place, and gather those.
-
-        FSDP1's own `with_grads` refuses flat parameters, and aborts on a bfloat16 model when one
-        rank's part of a unit has no gradient.
-        """
-        trainable = {name: p for name, p in self.parameters().items() if p.requires_grad}
-        saved = [(p.detach(), p.detach().clone(), p.grad) for p in trainable.values()]
-        for weight, _, gradient in saved:
-            weight.zero_() if gradient is None else weight.copy_(gradient.view_as(weight))
-        absent: list[set[str]] = [set()] * dist.get_world_size()
-        dist.all_gather_object(absent, {name for name, p in trainable.items() if p.grad is None})
-        gradients = self.weights()
-        for weight, value, _ in saved:
-            weight.copy_(value)
-        return {n: g for n, g in gradients.items() if not all(n in names for names in absent)}
-
-    def _whole(self, tensor: Tensor) -> Tensor:
-        """Gathers plain values, so that reading a weight needs no collective of its class."""
-        part = tensors.master(tensor)
-        if part is None:
-            part = tensors.values(tensors.local(tensor), self.library)
-        if part is None:
-            part = torch.empty(tensors.local(tensor).shape).copy_(tensors.local(tensor).detach())
-        if isinstance(tensor, DTensor):
-            part = DTensor.from_local(
-                part.to(self.data.device).contiguous(),
-                tensor.device_mesh,
-                tensor.placements,
-                shape=tensor.shape,
-                stride=tensor.stride(),
-            ).full_tensor()
-        return part.to("cpu", copy=True)

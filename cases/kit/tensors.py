@@ -43,8 +43,21 @@ def snapshot(tensor: Tensor) -> dict[str, Tensor]:
 
 def master(tensor: Tensor) -> Tensor | None:
     """The float values of a plain tensor, or of a wrapper around nothing but float values."""
-    full = [leaf for leaf in leaves(tensor).values() if leaf.shape == local(tensor).shape]
-    return full[0] if len(full) == 1 and full[0].dtype == tensor.dtype else None
+    only, *scales = leaves(tensor).values()
+    whole = (only.shape, only.dtype) == (local(tensor).shape, tensor.dtype)
+    return only if whole and not scales else None
+
+
+def attached(owner: object, prefix: str = "", depth: int = 3) -> dict[str, Tensor]:
+    """The tensors in a weight's attributes, such as packed storage's scales."""
+    found = {}
+    named = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
+    for name, value in named.items():
+        if isinstance(value, Tensor):
+            found[f"{prefix}{name}"] = value.detach().as_subclass(Tensor).to("cpu", copy=True)
+        elif depth and not (str(name).startswith("_") or isinstance(value, nn.Module | type)):
+            found |= attached(value, f"{prefix}{name}.", depth - 1)
+    return found
 
 
 def values(tensor: Tensor, library: Library) -> Tensor | None:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["TorchDispatchMode", "checkpoint_wrapper", "tree_leaves", "tree_map_only"]
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+no_torch_function: Any = torch._C.DisableTorchFunction
 
 
 def awaited(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,3 +44,8 @@ def wrapper_like(cls: type[torch.Tensor], inner: torch.Tensor) -> Any:
     return torch.Tensor._make_wrapper_subclass(
         cls, inner.shape, inner.stride(), dtype=inner.dtype, device=inner.device
     )
+
+
+def writes(op: Any) -> bool:
+    """Whether a dispatched op changes one of its arguments."""
+    return bool(op._schema.is_mutable)

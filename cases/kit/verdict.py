@@ -1,4 +1,4 @@
-"""Compares numbers, and keeps the first mismatch.
+"""Compares numbers, and reports the first mismatch.
 
 A mismatch never raises: a rank that left a check early would strand its peers in a collective.
 """
@@ -12,15 +12,21 @@ from torch import Tensor
 
 # Right fp32 results differ by up to 7e-7, and a fault of 1e-3 must be caught.
 _FLOOR = 1e-4
+_BELOW_INT8 = 2**-7
+# A gradient that is zero but for rounding, like a key bias's, is judged against this share of
+# the typical one.
+NEGLIGIBLE = 1e-3
 
 
 def tolerance(dtype: torch.dtype, reordered: bool) -> float:
     """The relative L2 error allowed.
 
     The same kernels on the same data give the same bits, so outputs get a quarter of the dtype's
-    epsilon. Values that are summed or rounded in another order get three times it.
+    epsilon. Values that are summed in another order get three times it, but never as much as
+    int8's own error.
     """
-    return max(_FLOOR, torch.finfo(dtype).eps * (3 if reordered else 0.25))
+    eps = torch.finfo(dtype).eps
+    return max(_FLOOR, min(3 * eps, _BELOW_INT8) if reordered else eps / 4)
 
 
 def distance(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
@@ -44,9 +50,12 @@ class Verdict:
     metrics: dict[str, Any] = field(default_factory=dict)
     closest: tuple[float, float] | None = None
     """The error and the tolerance of the comparison that came nearest to failing."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """The first message of every cause, since the platform's fault may come before a library's."""
 
     def wrong(self, cause: str, detail: str, stage: str | None = None) -> None:
         """`cause` names the kind of fault, and `detail` says what differed and by how much."""
+        self.faults.setdefault(cause, f"{cause}: {detail}")
         if self.status != "wrong":
             self.status, self.cause, self.stage = "wrong", cause, stage
             self.message = f"{cause}: {detail}"
@@ -59,6 +68,20 @@ class Verdict:
         if self.status == "pass":
             self.status, self.message = "untested", reason
 
+    def add(self, later: "Verdict") -> None:
+        """Take in a verdict that was reached apart, and whose faults rank after this one's."""
+        if later.closest:
+            self._note(*later.closest)
+        for cause, message in later.faults.items():
+            self.wrong(cause, message.removeprefix(f"{cause}: "), later.stage)
+        if later.status == "untested":
+            self.untested(later.message)
+
+    def _note(self, error: float, allowed: float) -> None:
+        nearer = not self.closest or error / allowed > self.closest[0] / self.closest[1]
+        if nearer and self.status != "wrong":
+            self.closest = error, allowed
+
     def compare(
         self,
         cause: str,
@@ -68,11 +91,10 @@ class Verdict:
         allowed: float,
         floor: float = 0.0,
     ) -> None:
-        if self.status == "wrong":
+        if cause in self.faults:
             return
         error = distance(actual, expected, floor)
-        if not self.closest or error / allowed > self.closest[0] / self.closest[1]:
-            self.closest = error, allowed
+        self._note(error, allowed)
         if actual.shape != expected.shape:
             self.wrong(cause, f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
         elif not expected.double().isfinite().all():

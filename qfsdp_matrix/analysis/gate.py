@@ -1,16 +1,19 @@
 """Decides whether results are a regression from a baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from qfsdp_matrix.analysis.waivers import Waiver
 from qfsdp_matrix.errors import UsageError, unknown
 from qfsdp_matrix.results import ids
-from qfsdp_matrix.results.cells import LOUD, RED, Cell, Environment, Results
+from qfsdp_matrix.results.cells import RED, Cell, Results
 from qfsdp_matrix.results.signatures import symptom
 
-Kind = Literal["regression", "new_pass", "changed", "new_cell"]
+Kind = Literal["regression", "new_pass", "changed", "new_cell", "figure", "other_figure"]
+
+FIGURES = {"quantization_error": 1.1, "bytes_per_rank": 1.05, "quantized_fraction": 0.99}
+"""The factor past which each is worse. docs/gate.md has the noise that these stand above."""
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,26 @@ class Change:
     old: Cell | None
     new: Cell | None
     waiver: Waiver | None = None
+    figure: str = ""
 
     @property
     def cell(self) -> Cell:
         cell = self.new or self.old
         assert cell
         return cell
+
+    @property
+    def figures(self) -> str:
+        assert self.old and self.new
+        return f"{self.figure} {self.old.metrics[self.figure]} -> {self.new.metrics[self.figure]}"
+
+    def fails(self, strict: bool) -> bool:
+        if self.waiver:
+            return False
+        silent = self.kind == "new_cell" and self.cell.status == "wrong"
+        return self.kind in ("regression", "figure") or (
+            strict and (silent or self.kind == "new_pass")
+        )
 
 
 @dataclass
@@ -41,8 +58,7 @@ class Decision:
 
     @property
     def failed(self) -> bool:
-        failing = ("regression", "new_pass") if self.strict else ("regression",)
-        return bool(self.unfit) or any(c.kind in failing and not c.waiver for c in self.changes)
+        return bool(self.unfit) or any(change.fails(self.strict) for change in self.changes)
 
 
 def classify(old: Cell | None, new: Cell | None) -> Kind | None:
@@ -53,11 +69,61 @@ def classify(old: Cell | None, new: Cell | None) -> Kind | None:
         return "new_cell"
     if old.status == "pass":
         return None if new.status == "pass" else "regression"
-    if new.status == "wrong" and old.status in LOUD | {"unsupported"}:
+    if new.status == "wrong" and old.status != "wrong":
+        return "regression"
+    if new.status == "untested" and old.status in RED | {"unsupported"}:
         return "regression"
     if new.status == "pass":
         return "new_pass"
     return None if (symptom(old), old.stage) == (symptom(new), new.stage) else "changed"
+
+
+def _worse_figures(old: Cell, new: Cell) -> Iterator[str]:
+    for name, factor in FIGURES.items():
+        was, now = old.metrics.get(name), new.metrics.get(name)
+        if isinstance(was, int | float) and isinstance(now, int | float):
+            limit = was * factor
+            if now > limit + 1e-6 if factor > 1 else now < limit:
+                yield name
+
+
+def compare(
+    old: Cell | None,
+    new: Cell | None,
+    baseline: Results,
+    results: Results,
+    waivers: Sequence[Waiver],
+) -> list[Change]:
+    """The whole policy for one cell."""
+    cell, environment = new or old, results.environment
+    assert cell
+
+    def waiver_for(what: str) -> Waiver | None:
+        return next((w for w in waivers if w.excuses(cell.id, what, environment)), None)
+
+    if kind := classify(old, new):
+        return [Change(kind, old, new, waiver_for(new.status if new else "missing"))]
+    if not (old and new and new.status == "pass"):
+        return []
+    figures = _worse_figures(old, new)
+    if (baseline.run.seed, baseline.run.suite) != (results.run.seed, results.run.suite):
+        return [Change("other_figure", old, new, None, name) for name in figures]
+    return [Change("figure", old, new, waiver_for(name), name) for name in figures]
+
+
+def require_it_ran(cells: Sequence[Cell], control: str, named: bool) -> None:
+    """Two runs in which a backend never ran agree, and that says nothing of it."""
+    backends = {cell.backend for cell in cells}
+    ran = {c.backend for c in cells if c.status != "untested" and c.stage != "import"}
+    judged = backends - {control} or backends
+    for cell in cells:
+        # Beside others that ran, one that is just not installed is not what is being judged.
+        if cell.backend in judged - ran and (named or cell.stage == "import" or not judged & ran):
+            reason = cell.message.partition("\n")[0] or cell.status
+            raise UsageError(
+                f"{cell.backend} never ran, in the baseline or in the results: {reason}."
+                " See `qfsdp-matrix doctor`, or judge another with --backend"
+            )
 
 
 def require_comparable(baseline: Results, results: Results) -> None:
@@ -97,10 +163,13 @@ def decide(
         )
     environment = results.environment
     for cell_id in old | new:
-        if cell_id in scope and (kind := classify(old.get(cell_id), new.get(cell_id))):
-            status = new[cell_id].status if cell_id in new else "missing"
-            waiver = next((w for w in waivers if w.excuses(cell_id, status, environment)), None)
-            decision.changes.append(Change(kind, old.get(cell_id), new.get(cell_id), waiver))
+        if cell_id in scope:
+            decision.changes += compare(
+                old.get(cell_id), new.get(cell_id), baseline, results, waivers
+            )
+    if not decision.failed:
+        judged = [cell for run in (results, baseline) for cell in run.cells if cell.id in scope]
+        require_it_ran(judged, results.run.roles.control, named=bool(only))
     for waiver in waivers:
         if not any(ids.matches(waiver.id, cell_id) for cell_id in old | new):
             decision.idle_waivers.append((waiver, "matches no cell"))
@@ -112,13 +181,17 @@ def decide(
 
 
 def as_test(
-    old: Cell | None, new: Cell, waivers: Sequence[Waiver], environment: Environment
-) -> tuple[Literal["pass", "xfail", "skip", "fail"], Waiver | None]:
+    old: Cell | None, new: Cell, baseline: Results, results: Results, waivers: Sequence[Waiver]
+) -> tuple[Literal["pass", "xfail", "skip", "fail"], Change | None]:
     """The same policy for one cell as a test. A red cell that no baseline knows fails too."""
+    changes = compare(old, new, baseline, results, waivers)
+    for change in changes:
+        if change.fails(strict=False) or (old is None and new.status in RED and not change.waiver):
+            return "fail", change
+    if waived := next(
+        (c for c in changes if c.waiver and (c.figure or new.status != "pass")), None
+    ):
+        return "xfail", waived
     if new.status == "pass":
         return "pass", None
-    if waiver := next((w for w in waivers if w.excuses(new.id, new.status, environment)), None):
-        return "xfail", waiver
-    if classify(old, new) == "regression" or (old is None and new.status in RED):
-        return "fail", None
     return "skip" if old is None or new.status == "untested" else "xfail", None

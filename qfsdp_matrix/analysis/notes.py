@@ -20,10 +20,14 @@ class Note:
     upstream: str = ""
     pasted: str = ""
     """A regular expression for how other releases word the same failure."""
+    finding: str = ""
+    """A name that makes one finding of the several symptoms that one patch would fix."""
+    script: str = ""
+    """For a silent fault: its demonstration in examples/faults."""
 
 
 @cache
-def _notes() -> list[Note]:
+def notes() -> list[Note]:
     text = Path(__file__).with_name("notes.toml").read_text(encoding="utf-8")
     return [Note(**entry) for entry in tomllib.loads(text)["note"]]
 
@@ -32,7 +36,7 @@ def note_for(cell: Cell) -> Note | None:
     """Notes explain a status that was observed. They never set one."""
     if cell.status in ("pass", "untested", "harness_error"):
         return None
-    for note in _notes():
+    for note in notes():
         if re.search(note.match, cell.cause or cell.message) and any(
             ids.matches(pattern, cell.id) for pattern in note.ids
         ):

@@ -4,7 +4,7 @@ import difflib
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from packaging.specifiers import SpecifierSet
 from pydantic import (
@@ -12,9 +12,9 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    Field,
     StringConstraints,
     ValidationError,
+    model_validator,
 )
 
 from qfsdp_matrix.errors import UsageError
@@ -40,6 +40,7 @@ _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Words = Annotated[list[str], BeforeValidator(_listed)]
 # Not harness_error, which is never excused.
 _Waivable = Literal["pass", "wrong", "error", "crash", "hang", "unsupported", "untested", "missing"]
+_Figure = Literal["quantization_error", "bytes_per_rank", "quantized_fraction"]
 
 
 class Condition(BaseModel):
@@ -68,13 +69,20 @@ class Waiver(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     id: _Text
-    statuses: Annotated[list[_Waivable], BeforeValidator(_listed), Field(min_length=1)]
+    statuses: Annotated[list[_Waivable], BeforeValidator(_listed)] = []
+    figures: Annotated[list[_Figure], BeforeValidator(_listed)] = []
     reason: _Text
     when: Condition = Condition()
 
-    def excuses(self, cell_id: str, status: str, environment: Environment) -> bool:
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if not (self.statuses or self.figures):
+            raise ValueError("give `statuses` or `figures`, to say what it excuses")
+        return self
+
+    def excuses(self, cell_id: str, status_or_figure: str, environment: Environment) -> bool:
         return (
-            status in self.statuses
+            status_or_figure in (*self.statuses, *self.figures)
             and ids.matches(self.id, cell_id)
             and self.when.holds(environment)
         )
@@ -113,7 +121,7 @@ def _describe(problem: Any, text: str) -> str:
     headers = [m.start() for m in re.finditer(r"^[ \t]*\[\[\s*waiver\s*\]\]", text, re.MULTILINE)]
     start = headers[number] if number is not None and number < len(headers) else 0
     written = re.compile(rf"^[^#\n]*?\b{re.escape(key)}\b\"?\s*[=\]]", re.MULTILINE)
-    found = None if problem["type"] == "missing" else written.search(text, start)
+    found = None if problem["type"] == "missing" or len(place) == 2 else written.search(text, start)
     where = f", line {text.count(chr(10), 0, found.start() if found else start) + 1}"
     if number is not None:
         where += f" (waiver {number + 1})"
@@ -123,6 +131,8 @@ def _describe(problem: Any, text: str) -> str:
         return f"{where}: unknown key {key!r}; the keys are {', '.join(nearest)}"
     if place == ("waiver",):
         return f"{where}: start each waiver with [[waiver]], in double brackets"
+    if len(place) == 2 and problem["type"] == "value_error":
+        return f"{where}: {problem['ctx']['error']}"
     if problem["type"] == "missing":
         return f"{where}: the key {key!r} is missing"
     return f"{where}: {key} = {problem['input']!r}: {problem['msg']}"

@@ -42,6 +42,8 @@ class MatrixTests:
         self._started = time.monotonic()
         self._matrix: Any = None
         self.expected = 0
+        self._judged = False
+        """There is a baseline. Under xdist, only the workers have read it."""
 
     def collect(
         self, folder: Path, words: Sequence[str], baseline: Any, waiver_file: Any
@@ -97,7 +99,12 @@ class MatrixTests:
         item.stash[_OBSERVED] = results.model_dump_json()
 
         summary = f"{cell.status}: {cell.message.partition(chr(10))[0]}"
-        result, waiver = gate.as_test(old, cell, self._waivers, results.environment)
+        result, change = gate.as_test(old, cell, self._baseline or results, results, self._waivers)
+        waiver = change and change.waiver
+        if change and change.figure:
+            summary = f"a figure is worse: {change.figures}"
+            if not waiver:
+                pytest.fail(summary, pytrace=False)
         if result == "pass":
             return
         if result == "xfail":
@@ -132,13 +139,15 @@ class MatrixTests:
         report = yield
         if report.when == "call" and _OBSERVED in item.stash:
             report.qfsdp_results = item.stash[_OBSERVED]  # xdist carries it to the controller
+            report.qfsdp_judged = self._baseline is not None
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if observed := getattr(report, "qfsdp_results", None):
             self._reported.append(Results.model_validate_json(observed))
+            self._judged = getattr(report, "qfsdp_judged", False)
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._exit.close()
         if hasattr(self._config, "workerinput") or not self._reported:
             return
@@ -150,5 +159,11 @@ class MatrixTests:
         folder = self._config.invocation_params.dir / self._config.getoption("qfsdp_out")
         lines = [f"qfsdp-matrix results: {folder / files.NAME}"]
         lines += publish_anew(results, folder)
+        if self._judged and session.exitstatus == pytest.ExitCode.OK:
+            try:
+                gate.require_it_ran(results.cells, results.run.roles.control, named=False)
+            except UsageError as error:
+                lines.append(f"qfsdp-matrix: {error}")
+                session.exitstatus = 2
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write_line("\n" + "\n".join(lines))

@@ -22,6 +22,12 @@ from qfsdp_matrix.results.folder import PAGE, Output, saved_request, set_aside
 from qfsdp_matrix.runner import nodes
 
 _SELECTION = TypeAdapter(Selection)
+_FIXED = {
+    "suite": "version of the suite",
+    "plan": "selection of cells",
+    "split": "--split",
+    "seed": "--seed",
+}
 
 
 def main(args: argparse.Namespace) -> int:
@@ -99,7 +105,7 @@ def _continued(earlier: Results, fresh: Results, nothing_selected: bool) -> Resu
             f"cannot resume, since the stack has changed: {'; '.join(changes)}."
             " Run without --resume to start again"
         )
-    for field, what in (("plan", "selection of cells"), ("split", "--split"), ("seed", "--seed")):
+    for field, what in _FIXED.items():
         if getattr(earlier.run, field) != getattr(fresh.run, field):
             raise UsageError(
                 f"cannot resume, since the earlier run had another {what}."

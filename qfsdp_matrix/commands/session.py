@@ -17,6 +17,7 @@ from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import plan
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.settings import Execution
+from qfsdp_matrix.results import privacy
 from qfsdp_matrix.results.cells import Cell, Outcome, Results, RunInfo
 from qfsdp_matrix.results.ids import Case
 from qfsdp_matrix.runner import environment, links, schedule, site
@@ -87,6 +88,7 @@ class Session:
             planned=len(plan.cell_ids(self.matrix.plan)),
             split=selection.split,
             files=self.matrix.file_digests(),
+            suite=self.matrix.suite.version,
             roles=self.matrix.suite.roles,
         )
         return Results(complete=False, environment=self.environment, run=run, cells=[])
@@ -102,7 +104,11 @@ class Session:
             lambda case, check: suite.needs(case, check).explained_by,
             suite.roles,
         )
-        return attribution.cells(case, checks)
+        for cell in attribution.cells(case, checks):
+            if self._cluster:  # a rank knows only its own node's name
+                cell.message = privacy.without(self._cluster.hosts, cell.message)
+                cell.traceback = privacy.without(self._cluster.hosts, cell.traceback)
+            yield cell
 
     @contextmanager
     def worker(self, index: int = 0, at: site.Site | None = None) -> Iterator[Worker]:

@@ -1,10 +1,9 @@
 """A selection, resolved against the installed plug-ins."""
 
-import hashlib
 from dataclasses import replace
 
 from qfsdp_matrix import locators
-from qfsdp_matrix.planning import plan, plugins
+from qfsdp_matrix.planning import digests, plan, plugins
 from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.ids import Case
@@ -38,7 +37,8 @@ class Matrix:
     def file_digests(self) -> dict[str, str]:
         named = [*self.selection.adapters, self.selection.model or ""]
         files = filter(None, map(locators.file_of, named))
-        return {file.name: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files}
+        modules = [name for backend in self.given.values() for name in backend.modules]
+        return digests.of(files, modules)
 
     def control_for(self, case: Case) -> Case:
         """The same case on a float model of the same dtype, which trains the same parameters."""

@@ -23,6 +23,7 @@ class Backend:
     locator: str
     recipes: dict[str, Recipe]
     packages: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
 
 
 @cache
@@ -56,7 +57,7 @@ def _describe(locator: str) -> Backend:
     by_name = {recipe.name: recipe for recipe in recipes}
     if len(by_name) < len(recipes):
         raise UsageError(f"{locator} has two recipes of one name")
-    return Backend(adapter.name, locator, by_name, adapter.packages)
+    return Backend(adapter.name, locator, by_name, adapter.packages, adapter.modules)
 
 
 def installed() -> dict[str, Backend]:

@@ -44,6 +44,7 @@ function address(path, changes = {}) {
 const currentRun = () => DATA.runs[place.query.get("run")] ?? DATA.runs[0];
 const outcome = (cell, run = currentRun()) => DATA.outcomes[run.cells[cell.index]];
 const isPlain = (scenario) => scenario === currentRun().roles.scenario;
+const partlyQuantized = (cells) => distinct(cells, (cell) => currentRun().partly[cell.caseIndex]).filter(Boolean);
 const ranCells = () => CELLS.filter((cell) => outcome(cell));
 const worst = (cells) => WORST_FIRST.find((status) => cells.some((cell) => outcome(cell).status === status));
 const noteOf = (result) => DATA.texts[result.note];

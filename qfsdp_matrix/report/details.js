@@ -33,11 +33,10 @@ function cellView(cell) {
     h("h1", null, cell.id)];
   if (!result) return [title, h("p", null, "This run does not have this cell."), acrossRuns(cell)];
   const { error, ...metrics } = result.metrics ?? {};
-  const alone = ["import", "reference"].includes(result.stage) || !cell.setup;
   const red = !["pass", "untested"].includes(result.status);
   const facts = [
     ["Stage", result.stage], ["Rank", result.rank], ["Innermost frame", result.frame],
-    ["Without FSDP", red ? (alone ? "fails too" : "the model quantizes and runs") : undefined],
+    ["Without FSDP", result.alone],
     ["Relative error", error === null ? "not finite" : error], ["Tolerance", result.tolerance],
     ...Object.entries(metrics).map(([name, value]) => [name.replaceAll("_", " "), Array.isArray(value) ? value.join(", ") || "none" : value]),
   ].filter(([, value]) => value !== undefined);
@@ -48,6 +47,7 @@ function cellView(cell) {
     h("div", { class: `card ${result.status === "wrong" ? "silent" : ""}` },
       h("p", { class: "lead" }, badge(result.status), " ", headline(result) || STATUSES[result.status][2]),
       result.message && result.message !== headline(result) && h("pre", null, result.message), advice(result),
+      result.status === "pass" && partlyQuantized([cell]).map((text) => h("p", { class: "alarm" }, `But ${text}.`)),
       result.status !== "pass" && h("p", null, h("strong", null, "Nearest set-up that passed: "), nearest ? link(nearest.id) : "none in this run"),
       result.finding && h("p", null, link(`finding/${result.finding}`, "Every cell with this cause"))),
     facts.length > 0 && h("dl", null, facts.map(([name, value]) => [h("dt", null, name[0].toUpperCase() + name.slice(1)), h("dd", null, figure(value))])),

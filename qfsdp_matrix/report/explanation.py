@@ -8,7 +8,14 @@ from itertools import islice
 from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command
 from qfsdp_matrix.analysis.nearest import Neighbours
 from qfsdp_matrix.analysis.notes import note_for
-from qfsdp_matrix.report.text import device_name, one_line, printable, stack_line
+from qfsdp_matrix.report.text import (
+    coverage_lines,
+    device_name,
+    one_line,
+    printable,
+    stack_line,
+    without_fsdp,
+)
 from qfsdp_matrix.results.cells import RED, WORST_FIRST, Cell, Results
 from qfsdp_matrix.results.signatures import symptom
 
@@ -22,7 +29,8 @@ _NO_MATCH = (
 def of_cells(
     prefix: str, cells: list[Cell], origin: str, run: Results, runs: Sequence[Results]
 ) -> str:
-    heading = "\n".join([_tally(prefix, cells), *_red_elsewhere(cells, runs)])
+    partly = coverage_lines(run, {cell.case for cell in cells if cell.status == "pass"})
+    heading = "\n".join([_tally(prefix, cells), *partly, *_red_elsewhere(cells, runs)])
     return _text(heading, findings(run, cells), origin, run, runs)
 
 
@@ -84,8 +92,8 @@ def _describe(
         return
     if len(recipes := list(dict.fromkeys(c.recipe for c in finding.cells))) > 1:
         yield "recipes", ", ".join(recipes)
-    alone = cell.stage in ("import", "reference") or cell.fsdp is None
-    yield "without FSDP", "it fails too" if alone else "the model quantizes and runs"
+    if alone := without_fsdp(cell):
+        yield "without FSDP", alone
     yield from _versions(cell, runs)
     if note and note.advice:
         yield "instead", note.advice

@@ -10,7 +10,7 @@ import pandas as pd
 from qfsdp_matrix.analysis.findings import findings, rerun_command
 from qfsdp_matrix.analysis.notes import note_for
 from qfsdp_matrix.report import pivot
-from qfsdp_matrix.report.text import code, printable, stack_line
+from qfsdp_matrix.report.text import code, coverage_lines, printable, stack_line
 from qfsdp_matrix.results.cells import Results
 
 _CSV_FIELDS = (
@@ -34,6 +34,7 @@ def markdown(runs: Sequence[Results]) -> str:
             rows.append([code(recipe).replace("|", r"\|"), *marked])
         lines += [f"| {' | '.join(row)} |" for row in rows]
         lines += ["", "Each square has its worst status and, if not all, how many cells have it."]
+        lines += [line for text in coverage_lines(run) for line in ("", code(text))]
         lines += ["", "### Findings", ""]
         for finding in findings(run):
             cell, note = finding.example, note_for(finding.example)

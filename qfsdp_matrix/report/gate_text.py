@@ -10,10 +10,12 @@ from qfsdp_matrix.results.signatures import signature
 
 _SECTIONS = {
     "regression": "Regressions",
+    "figure": "Figures that got worse",
     "waived": "Waived",
     "new_pass": "New passes",
     "changed": "Failures whose cause changed",
     "new_cell": "New cells",
+    "other_figure": "Figures that differ, between runs of another seed or suite",
 }
 _MOST_IN_MARKDOWN = 8  # entries in a section; a comment holds 65,536 characters
 
@@ -46,11 +48,13 @@ def _sections(decision: Decision, quote: Quote) -> Iterator[tuple[str, list[list
         section: str = "waived" if change.waiver else change.kind
         # A new pass belongs to the finding that it ends.
         cell = change.old if change.kind == "new_pass" else change.new
-        finding = cell and (cell.finding or signature(cell))
+        finding = change.figure or (cell and (cell.finding or signature(cell)))
         groups[section][change.cell.backend, finding, id(change.waiver)].append(change)
     for section, heading in _SECTIONS.items():
         if section == "new_pass" and decision.strict:
             heading += ", which --strict fails on until the baseline is updated"
+        if section == "new_cell" and decision.strict:
+            heading += ", of which --strict fails on the wrong ones"
         ordered = sorted(
             groups[section].values(), key=lambda g: (g[0].cell.status != "wrong", -len(g))
         )
@@ -59,8 +63,9 @@ def _sections(decision: Decision, quote: Quote) -> Iterator[tuple[str, list[list
     idle = decision.idle_waivers
     yield "Waivers that excused nothing", [[f"{quote(w.id, 200)} {why}"] for w, why in idle]
     differences = decision.baseline.environment.differences(decision.results.environment)
-    if decision.baseline.run.seed != decision.results.run.seed:
-        differences.append(f"seed: {decision.baseline.run.seed} -> {decision.results.run.seed}")
+    for fact in ("seed", "suite"):
+        old, new = (getattr(run.run, fact) for run in (decision.baseline, decision.results))
+        differences += [f"{fact}: {old} -> {new}"] * (old != new)
     yield "The environments differ", [[quote(line, 200)] for line in differences]
 
 
@@ -69,7 +74,8 @@ def _entry(group: list[Change], decision: Decision, quote: Quote) -> list[str]:
     before = "/".join(sorted({c.old.status if c.old else "new" for c in group}))
     more = f" and {len(group) - 1} more" if group[1:] else ""
     now = first.new.status if first.new else "missing"
-    lines = [f"{before} -> {now}: {quote(first.cell.id, 200)}{more}"]
+    what = first.figures if first.figure else f"{before} -> {now}"
+    lines = [f"{what}: {quote(first.cell.id, 200)}{more}"]
     if first.new is None:
         lines.append("not in the results; to judge less on purpose, use --only or --backend")
     elif first.new.message:

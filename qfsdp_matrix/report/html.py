@@ -12,7 +12,7 @@ from qfsdp_matrix.analysis.findings import findings, rerun_command
 from qfsdp_matrix.analysis.nearest import Neighbours
 from qfsdp_matrix.analysis.notes import note_for
 from qfsdp_matrix.report import pivot
-from qfsdp_matrix.report.text import device_name, stack_line
+from qfsdp_matrix.report.text import coverage, device_name, stack_line, without_fsdp
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import WORST_FIRST, Results, Status
 
@@ -78,6 +78,8 @@ def _data(runs: Sequence[Results]) -> dict[str, Any]:
                     "finding": signatures[cell.id],
                     "traceback": texts.index(cell.traceback),
                 }
+                if alone := without_fsdp(cell):
+                    outcome["alone"] = alone
                 if note := note_for(cell):
                     known = {"cause": note.cause, "advice": note.advice, "upstream": note.upstream}
                     outcome["note"] = texts.index(known)
@@ -99,11 +101,15 @@ def _data(runs: Sequence[Results]) -> dict[str, Any]:
                 },
                 "cells": cells,
                 "nearest": nearest,
+                "partly": {
+                    cases.index(_axes(case)): coverage(share)
+                    for case, share in works.partly_quantized(run).items()
+                },
                 "roles": run.run.roles.model_dump(),
                 "findings": [[positions[cell.id] for cell in f.cells] for f in found],
                 "uses": {
                     cases.index(_axes(case)): texts.index(
-                        [works.status(u, own) for u in works.USES]
+                        [works.status(u, own, run.run.suite) for u in works.USES]
                     )
                     for case, own in checks.items()
                 },

@@ -20,6 +20,7 @@ function square(cells, scenario) {
   return h("a", { class: "square", href: address(cells[0].setup) },
     unseen(`${cells[0].setup}: `),
     alike ? badge(statuses[0], word) : USES.map((use, i) => badge(statuses[i], use)),
+    partlyQuantized(shown).map((text) => h("span", { class: "alarm" }, text)),
     elsewhere.length > 0 && h("span", { class: "alarm" },
       `≠ wrong in ${elsewhere.length > 2 ? plural(elsewhere.length, "other scenario") : elsewhere.join(", ")}`));
 }
@@ -60,9 +61,10 @@ function setupView(cells) {
   const checks = distinct(cells, (cell) => cell.check);
   const rows = [...groupBy(cells, (cell) => `${cell.scenario}/${cell.size}`).values()]
     .sort((a, b) => isPlain(b[0].scenario) - isPlain(a[0].scenario))
-    .map((own) => [[own[0].scenario, h("span", { class: "soft" }, ` ${own[0].size}`)],
+    .map((own) => [[own[0].scenario, h("span", { class: "soft" }, ` ${[own[0].size, ...partlyQuantized(own)].join(", ")}`)],
       ...checks.map((check) => cellBadge(own.find((cell) => cell.check === check)))]);
-  const found = findingsOf(cells);
+  const here = new Set(cells);
+  const found = findings().map((own) => own.filter((cell) => here.has(cell))).filter((own) => own.length);
   return [
     h("h1", null, place.path),
     soft("Each scenario changes one thing, and a + joins several; w2 means two ranks. Open a cell for its evidence."),

@@ -1,8 +1,18 @@
 """Small pieces of text that every output shares. A backend's message must stay text in each."""
 
 import re
+from collections.abc import Collection
 
-from qfsdp_matrix.results.cells import Environment, Results
+from qfsdp_matrix.analysis.works import partly_quantized
+from qfsdp_matrix.results.cells import Cell, Environment, Results
+from qfsdp_matrix.results.ids import Case
+
+_WITHOUT_FSDP = {
+    "runs": "the same check runs with no error",
+    "fails alike": "it fails too",
+    "fails otherwise": "the same check fails, in another way",
+    None: "",
+}
 
 
 def printable(text: str) -> str:
@@ -36,3 +46,26 @@ def stack_line(results: Results) -> str:
     packages = [f"{n} {v}" for n, v in environment.packages.items() if n != "qfsdp-matrix"]
     model = [f"model {environment.model}"] if environment.model else []
     return f"{device_name(environment)}: {', '.join([*packages, *model])}"
+
+
+def coverage(share: float) -> str:
+    return f"only {share:.0%} of the model is quantized"
+
+
+def coverage_lines(results: Results, cases: Collection[Case] | None = None) -> list[str]:
+    """One for each recipe and scenario in which a pass covers much less than the model."""
+    lines = {
+        f"{case.backend}/{case.recipe} in {case.scenario}: {coverage(share)}": None
+        for case, share in partly_quantized(results).items()
+        if cases is None or case in cases
+    }
+    return list(lines)
+
+
+def without_fsdp(cell: Cell) -> str:
+    """What was seen of a failure on the unsharded model. Empty if it was not tried."""
+    if cell.status in ("pass", "untested", "harness_error"):
+        return ""
+    if cell.stage in ("import", "reference") or cell.fsdp is None:
+        return "it fails too"
+    return _WITHOUT_FSDP[cell.without_fsdp]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from qfsdp_matrix.results import ids
 
@@ -40,6 +40,10 @@ class Outcome(BaseModel):
     tolerance: float | None = None
     metrics: dict[str, Any] = {}
     seconds: float = 0.0
+    without_fsdp: Literal["runs", "fails alike", "fails otherwise"] | None = None
+    """For a loud failure: what the same check did on the unsharded model, if that was tried."""
+    faults: dict[str, str] = Field(default={}, exclude=True)
+    """For `wrong`: each cause that the check found, with its message. It is not stored."""
 
 
 class Cell(Outcome):
@@ -128,6 +132,8 @@ class RunInfo(BaseModel):
     split: tuple[int, int] | None = None
     files: dict[str, str] = {}
     """Digests of the adapter and model files."""
+    suite: int = 1
+    """The version of the models, inputs and figures."""
     roles: Roles = Roles()
     seconds: float = 0.0
 

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 GENERATIONS = ("fsdp1", "fsdp2")
+UNSHARDED = "unsharded"
+"""In place of a generation: a case that is run to see whether an error needs FSDP. Never a cell."""
 ORDERS = ("before", "after")
 
 _ID = re.compile(

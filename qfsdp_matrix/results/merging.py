@@ -14,7 +14,9 @@ def merge(parts: dict[Path, Results]) -> Results:
         # CI jobs land on processors of different names. Only their features can change a status.
         environment = part.environment.model_copy(update={"cpu": first.environment.cpu})
         changes = first.environment.differences(environment)
-        changes += [f for f in ("seed", "files") if getattr(part.run, f) != getattr(first.run, f)]
+        changes += [
+            f for f in ("seed", "suite", "files") if getattr(part.run, f) != getattr(first.run, f)
+        ]
         if changes:
             raise UsageError(
                 f"{first_path} and {path} ran on different stacks: {'; '.join(changes)}"

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from qfsdp_matrix.results.cells import Cell, Outcome, Roles
 
 _BUILD_STAGES = ("import", "reference", "quantize", "shard")
+_SETUP = re.compile(r" \(fsdp\d, quantized .*\)$")  # how causes end in runs of suite version 1
 _VARYING = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -34,15 +35,23 @@ def normalize(message: str, limit: int = 160) -> str:
 
 def symptom(outcome: Outcome) -> tuple[str, str, str]:
     """Equal for two outcomes that fail the same way, whatever the rank or the stage."""
-    return outcome.status, outcome.cause or normalize(outcome.message), outcome.frame
+    return (
+        outcome.status,
+        _SETUP.sub("", outcome.cause) or normalize(outcome.message),
+        outcome.frame,
+    )
 
 
-def signature(cell: Cell) -> str:
-    """The same for every cell of one cause, in every run."""
+def signature(cell: Cell, scope: str = "") -> str:
+    """The same for every cell of one cause, in every run. `scope` tells like causes apart."""
     if cell.status == "pass":
         return ""
     stage = cell.stage if cell.stage in _BUILD_STAGES else ""
-    return hashlib.sha256(repr((cell.backend, stage, symptom(cell))).encode()).hexdigest()[:10]
+    return named(cell.backend, stage, symptom(cell), *filter(None, [scope]))
+
+
+def named(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
 
 
 def by_signature(cells: Iterable[Cell], roles: Roles) -> dict[str, list[Cell]]:

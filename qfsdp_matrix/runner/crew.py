@@ -97,7 +97,7 @@ class Crew:
         if silent or uneven or any(r.damaged or r.transport for r in replies.values()):
             self.intact = False
         if raised:
-            cause = min(raised, key=lambda r: (not r.damaged, r.transport, r.rank))
+            cause = min(raised, key=_weight)
             assert cause.outcome
             return self._failure(cause.rank, cause.outcome, stage)
         if silent:
@@ -113,6 +113,8 @@ class Crew:
 
     def _failure(self, rank: int, outcome: Outcome, stage: str) -> Answer:
         at = self._stages.get(rank, Stage(rank, stage, False))
+        if outcome.status == "wrong":  # it came before the exception, and holds for one check
+            at = Stage(rank, outcome.stage or stage, False)
         return Answer(outcome.model_copy(update={"rank": rank, "stage": at.name}), True, at.shared)
 
     def _order(self, order: Order) -> dict[int, str]:
@@ -147,6 +149,12 @@ class Crew:
                 except (EOFError, OSError):
                     raise HostLost(link.post_mortem()) from None
         return None
+
+
+def _weight(reply: Reply) -> tuple[bool, bool, bool, int]:
+    """Least for the root cause: a silent fault, a death, then what is more than a lost peer."""
+    silent = bool(reply.outcome and reply.outcome.status == "wrong")
+    return not silent, not reply.damaged, reply.transport, reply.rank
 
 
 def _worst(replies: dict[int, Reply], stage: str) -> Outcome | None:

@@ -1,5 +1,6 @@
 """Turns an exception, a death or a stack dump into an outcome."""
 
+import dis
 import re
 import signal
 import traceback
@@ -54,20 +55,31 @@ def from_exception(error: BaseException, ours: bool = False) -> Outcome:
     status: Status = "harness_error" if ours else "error"
     if _OUT_OF_MEMORY.search(message):
         status, message = "untested", f"this machine ran out of memory\n{message}"
-    elif not ours and (isinstance(error, Unsupported) or _is_refusal(message, frame)):
+    elif not ours and (isinstance(error, Unsupported) or _is_refusal(error, message, frame)):
         status = "unsupported"
     return _outcome(status, message, frame, stack)
 
 
-def _is_refusal(message: str, frame: str) -> bool:
+def _is_refusal(error: BaseException, message: str, frame: str) -> bool:
     """The library, not torch, says it does not support sharding. A missing op is no refusal."""
     return bool(
         frame
         and not frame.startswith("torch/")
+        and _is_deliberate(error)
         and _REFUSAL.search(message)
         and _SHARDING.search(message)
         and not _DISPATCH_GAP.search(message)
     )
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """A `raise` or an `assert` made it. Python itself says "unsupported operand type(s)"."""
+    stack = error.__traceback__
+    if stack is None:  # it came from another rank
+        return not isinstance(error, TypeError)
+    while stack.tb_next:
+        stack = stack.tb_next
+    return stack.tb_frame.f_code.co_code[stack.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 def oom_kills() -> int:

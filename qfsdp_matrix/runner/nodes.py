@@ -93,6 +93,7 @@ class Cluster:
         self._job, self.size, self.nodes = job, job.size, 1
         self._store = job.store()
         self._agents: dict[int, Connection] = {}
+        self.hosts = {socket.gethostname()}
         # The address from which this node reaches the job's master is one that the others reach.
         with socket.socket(type=socket.SOCK_DGRAM) as route:
             route.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
@@ -112,7 +113,8 @@ class Cluster:
             problems = []
             for _ in range(1, self.size):
                 agent = listener.accept()
-                job, theirs, sees_scratch = agent.recv()
+                job, theirs, sees_scratch, host = agent.recv()
+                self.hosts.add(host)
                 self._agents[job.rank] = agent
                 self.nodes = max(self.nodes, job.node + 1)
                 if changes := ours.differences(theirs):
@@ -161,7 +163,7 @@ def serve(job: TorchrunJob, ours: Environment) -> int:
     store.set(f"arrived/{job.rank}", "")
     address = tuple(invitation["address"])
     leader = Client(address, authkey=bytes.fromhex(invitation["key"]))
-    leader.send((job, ours, Path(invitation["scratch"]).is_dir()))
+    leader.send((job, ours, Path(invitation["scratch"]).is_dir(), socket.gethostname()))
     with socket.socket(type=socket.SOCK_DGRAM) as route:
         route.connect(address)
         here = route.getsockname()[0]

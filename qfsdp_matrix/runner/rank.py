@@ -50,6 +50,8 @@ def preload(spec: HostSpec) -> type[Adapter]:
 def failure(error: BaseException) -> Outcome:
     if not isinstance(error, SubjectError):
         return evidence.from_exception(error, ours=True)
+    if error.earlier:
+        return error.earlier.model_copy(update={"message": scrub(error.earlier.message)})
     assert error.__cause__
     outcome = evidence.from_exception(error.__cause__)
     if dtype := uncarried_dtype(error.__cause__):

@@ -5,28 +5,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import building
+from .. import building, weights
 from ..check import Check
 from ..setups import Setup
 from ..subjects import Subject
 from ..tensors import rms
-from ..verdict import Verdict
-
-# A gradient that is zero but for rounding, like a key bias's, is judged against this share of
-# the typical one.
-NEGLIGIBLE = 1e-3
+from ..verdict import NEGLIGIBLE, Verdict
 
 
 class Gradients(NamedTuple):
     trainable: list[str]
     inputs: dict[int, Tensor | None]
     parameters: dict[str, Tensor]
+    misfits: list[str]
 
 
 def _observe(subject: Subject) -> Gradients:
     inputs = subject.backward(0)
-    gradients = subject.gradients()
-    return Gradients(subject.structure()[0], inputs, gradients)
+    misfits = weights.misfits(subject)
+    gradients = {} if misfits else weights.gradients(subject)
+    return Gradients(weights.structure(subject)[0], inputs, gradients, misfits)
 
 
 def expect(setup: Setup) -> Gradients:
@@ -38,6 +36,10 @@ def verify(setup: Setup, expected: Gradients, verdict: Verdict) -> None:
     with setup.under_test():
         actual = _observe(subject)
 
+    if actual.misfits:
+        detail = f"the gradient of {actual.misfits[0]} is a shard, and the weight is not"
+        verdict.wrong("a weight is not sharded", detail)
+        return
     for name in sorted({*actual.trainable} ^ {*expected.trainable}):
         state = "trainable" if name in actual.trainable else "not trainable"
         verdict.wrong(

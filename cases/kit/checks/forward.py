@@ -6,24 +6,46 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import building
+from .. import building, fidelity
 from ..check import Check
 from ..data import SHARED
 from ..setups import Setup
 from ..verdict import Verdict, distance
 
 _IDENTICAL = 1e-6
+_UNRELATED = 0.2  # scrambled codes correlate by about 0.02, and one-bit weights by over 0.5
 
 
 class Expected(NamedTuple):
     outputs: dict[int, Tensor]
-    unquantized: Tensor
+    unquantized: dict[int, Tensor]
+    fraction: float
 
 
 def expect(setup: Setup) -> Expected:
-    reference = building.reference(setup)
+    reference, floats = building.reference(setup), building.reference(setup, quantize=False)
+    calls = fidelity.watch(reference.model)
     outputs = {source: reference.output(source, 0) for source in (*reference.sources, SHARED)}
-    return Expected(outputs, building.reference(setup, quantize=False).output(SHARED, 0))
+    unquantized = {source: floats.output(source, 0) for source in (0, SHARED)}
+    return Expected(outputs, unquantized, fidelity.quantized_fraction(reference, floats, calls))
+
+
+def _against_float(setup: Setup, expected: Expected, shared: Tensor, verdict: Verdict) -> None:
+    # Rank 0's input is like its calibration data. The shared one has outliers that no rank saw.
+    output, floats = expected.outputs[0], expected.unquantized[0]
+    verdict.metrics["quantized_fraction"] = round(expected.fraction, 3)
+    if not math.isfinite(error := distance(output, floats)):
+        return
+    verdict.metrics["quantization_error"] = float(f"{error:.3g}")
+    if error > 0.3 and (related := fidelity.correlation(output, floats)) < _UNRELATED:
+        detail = f"they correlate by {related:.2f}, and are {error:.2g} apart (relative L2)"
+        verdict.wrong("the output is unrelated to the float model's", detail, "reference")
+    cost, gap = (
+        distance(t, expected.unquantized[SHARED]) for t in (expected.outputs[SHARED], shared)
+    )
+    if setup.library.quantizes and math.isfinite(cost) and gap <= max(_IDENTICAL, cost / 10):
+        detail = f"its output is {gap:.2g} from the float model's; the reference's is {cost:.2g}"
+        verdict.wrong("the model is not quantized", detail)
 
 
 def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
@@ -34,15 +56,7 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
         everyone = [shared] * dist.get_world_size()
         dist.all_gather_object(everyone, shared)
 
-    cost = distance(expected.outputs[SHARED], expected.unquantized)
-    if math.isfinite(cost):
-        verdict.metrics["quantization_error"] = float(f"{cost:.3g}")
-        gap = distance(shared, expected.unquantized)
-        if setup.library.quantizes and gap <= max(_IDENTICAL, cost / 10):
-            verdict.wrong(
-                "the model is not quantized",
-                f"its output is {gap:.2g} from the float model's; the reference's is {cost:.2g}",
-            )
+    _against_float(setup, expected, shared, verdict)
     allowed = setup.output_tolerance
     for rank, theirs in enumerate(everyone):
         if allowed < (gap := distance(theirs, everyone[0])) < math.inf:

@@ -1,5 +1,7 @@
 """Each rank holds about its share of the bytes, and fewer than float where the recipe says so."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,33 +17,39 @@ from ..verdict import Verdict
 _SLACK = 1.25  # for scales that every rank keeps whole
 _TABLES = 1280  # bytes for each layer that do not grow with it, such as a code book
 _SAVING = 0.95
+_TELLING = 0.05  # of float's bytes: a larger allowance for tables could hide a fault
 
 
 class Footprint(NamedTuple):
     held: int
     gathered: int
     parameters: dict[str, int]
+    layers: int
 
 
-def _measure(subject: Subject) -> Footprint:
-    parameters = {name: storage.own_bytes(p) for name, p in subject.parameters().items()}
-    storage.release_gathered(subject.model)  # or one that was calibrated would seem to gather less
-    # After a forward, so that whatever the first one caches is counted.
-    with torch.no_grad(), storage.GatherCounter() as counter:
-        subject.output(subject.sources[0], 0)
-    return Footprint(storage.held_bytes(subject.model), counter.bytes, parameters)
+def _measure(setup: Setup, build: Callable[..., Subject], quantize: bool) -> Footprint:
+    before = storage.alive()
+    subject = build(setup, quantize=quantize)
+    with setup.under_test():
+        parameters = {name: storage.own_bytes(p) for name, p in subject.parameters().items()}
+        storage.release_gathered(subject.model)  # or a calibrated model would seem to gather less
+        # After a forward, so that whatever the first one caches is counted.
+        with torch.no_grad(), storage.GatherCounter() as counter:
+            subject.output(subject.sources[0], 0)
+        held = storage.held_bytes(subject.model, before)
+    layers = sum(isinstance(module, nn.Linear) for module in subject.model.modules())
+    return Footprint(held, counter.bytes, parameters, layers)
 
 
 def expect(setup: Setup) -> tuple[Footprint, Footprint]:
-    return _measure(building.reference(setup)), _measure(building.reference(setup, quantize=False))
+    return _measure(setup, building.reference, True), _measure(setup, building.reference, False)
 
 
 def verify(setup: Setup, expected: tuple[Footprint, Footprint], verdict: Verdict) -> None:
     whole, whole_float = expected
-    subject, baseline = building.sharded(setup), building.sharded(setup, quantize=False)
-    layers = sum(isinstance(module, nn.Linear) for module in baseline.model.modules())
+    assert setup.mesh  # made now, so that it is not counted
+    ours, floats = (_measure(setup, building.sharded, quantize) for quantize in (True, False))
     with setup.under_test():
-        ours, floats = _measure(subject), _measure(baseline)
         ranks = [(ours, floats)] * dist.get_world_size()
         dist.all_gather_object(ranks, (ours, floats))
     verdict.metrics |= {
@@ -61,14 +69,18 @@ def verify(setup: Setup, expected: tuple[Footprint, Footprint], verdict: Verdict
                     f"the ranks hold {copies:.2g} copies of {name}, against {fair:.2g} in float"
                 )
                 verdict.wrong("a weight is not sharded", detail)
-    held = ours.held - _TABLES * layers
+    tables = _TABLES * floats.layers
     share = round(whole.held * floats.held / whole_float.held)
-    if setup.library.saves_memory and held > _SAVING * floats.held:
-        detail = f"this rank holds {ours.held:,} bytes, and {floats.held:,} in float"
-        verdict.wrong("quantizing saves no memory", detail)
-    if held > _SLACK * share:
-        detail = f"this rank holds {ours.held:,} bytes, and its share is {share:,}"
-        verdict.wrong("a rank holds more than its share", detail)
+    saving = _SAVING * floats.held if setup.library.saves_memory else math.inf
+    for cause, limit, against in (
+        ("quantizing saves no memory", saving, f"{floats.held:,} in float"),
+        ("a rank holds more than its share", _SLACK * share, f"its share is {share:,}"),
+    ):
+        detail = f"this rank holds {ours.held:,} bytes, and {against}"
+        if ours.held - tables > limit:
+            verdict.wrong(cause, detail)
+        elif ours.held > limit and tables > _TELLING * floats.held:
+            verdict.untested(f"the model is too small to tell weights from tables: {detail}")
 
 
 CHECK = Check(expect, verify, explained_by=("forward",))

@@ -1,0 +1,54 @@
+"""Ten steps match the reference's, with accumulation, clipping and passes in eval mode."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .. import building, training, weights
+from ..check import Check
+from ..setups import Setup
+from ..subjects import Subject
+from ..training import Lesson, Step
+from ..verdict import Verdict
+
+LESSONS = [
+    Lesson("SGD", micro_batches=2, sync=step % 2 == 0, clip=True, after_eval=step % 3 == 2)
+    for step in range(10)
+]
+
+
+class Expected(NamedTuple):
+    steps: list[Step]
+    outputs: dict[int, Tensor]
+
+
+def _last_eval(setup: Setup, subject: Subject, steps: list[Step]) -> dict[int, Tensor]:
+    """The reference's first pass in eval mode, so nothing that an earlier one cached is in it."""
+    weights.write(subject, {name: setup.rounded(w) for name, w in steps[-1].end.items()})
+    setup.library.after_step(subject.model)
+    return {source: subject.evaluate(source, "last") for source in subject.sources}
+
+
+def expect(setup: Setup) -> Expected:
+    reference = building.reference(setup)
+    steps = training.lead(setup, reference, LESSONS)
+    return Expected(steps, _last_eval(setup, reference, steps))
+
+
+def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
+    subject = building.sharded(setup)
+    training.follow(setup, subject, LESSONS, expected.steps, verdict)
+    with setup.under_test():
+        output = _last_eval(setup, subject, expected.steps)[setup.source]
+    allowed = max([setup.output_tolerance, *expected.steps[-1].noise.values()])
+    cause = "the output in eval mode differs after training"
+    verdict.compare(cause, "it", output, expected.outputs[setup.source], allowed)
+
+
+CHECK = Check(
+    expect,
+    verify,
+    explained_by=("forward", "backward", "optimizer", "inference"),
+    bytes_per_parameter=(24, 128),
+    gradients=True,
+)

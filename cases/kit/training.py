@@ -1,0 +1,214 @@
+"""Trains the reference, and has the sharded model repeat each of its steps.
+
+Each step starts from the reference's weights. Otherwise a last-bit difference after one step
+flips a rounding in the next, and a right model drifts away.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
+
+from . import building, tensors, weights
+from .setups import Setup
+from .subjects import Subject
+from .verdict import NEGLIGIBLE, Verdict, distance
+
+_STRIDE = 0.1  # of the weights' size, so that a step dwarfs an 8-bit weight's rounding
+_NOISE_MARGIN = 2
+_TOO_NOISY = 0.9  # at 1, a step that did nothing would pass
+_CLIPPED_TO = 0.5  # of the gradients' norm
+
+
+class Lesson(NamedTuple):
+    """How to take one step."""
+
+    optimizer: str
+    micro_batches: int = 1
+    sync: bool = True
+    """Otherwise only the last micro-batch's gradients are reduced."""
+    clip: bool = False
+    after_eval: bool = False
+    """The sharded model first runs in eval mode. The reference does not, so it is not spoiled."""
+
+
+@dataclass
+class Step:
+    start: dict[str, Tensor]
+    end: dict[str, Tensor]
+    options: dict[str, float]
+    norm: float
+    """Of the gradients, before any clipping."""
+    noise: dict[str, float] = field(default_factory=dict)
+    """How far the reference's update lands from itself, if the recipe rounds at random."""
+
+    def updates(self) -> Iterator[tuple[str, Tensor]]:
+        return ((n, update) for n in self.start if (update := self.update(n)) is not None)
+
+    def update(self, name: str) -> Tensor | None:
+        """Worked out when asked for, since each copy kept is the size of the model."""
+        start, end = self.start.get(name), self.end.get(name)
+        if start is None or end is None or start.shape != end.shape:
+            return None
+        return end.float() - start.float()
+
+
+def lead(setup: Setup, subject: Subject, lessons: Sequence[Lesson]) -> list[Step]:
+    """The reference's steps."""
+    steps = list(_train(setup, subject, lessons, None))
+    after = _random_state(setup.device)
+    torch.manual_seed(0)
+    if not torch.equal(after, _random_state(setup.device)):
+        again = _train(setup, building.reference(setup), lessons, steps, seed=1, noisy=True)
+        for number, (ours, theirs) in enumerate(zip(steps, again, strict=True)):
+            pairs = zip(ours.updates(), theirs.updates(), strict=True)
+            noise = {name: distance(b, a) for (name, a), (_, b) in pairs}
+            # Setting such weights rounds them again, so a later step's noise reaches them all.
+            ours.noise = dict.fromkeys(noise, max(noise.values())) if number else noise
+    return steps
+
+
+def follow(
+    setup: Setup,
+    subject: Subject,
+    lessons: Sequence[Lesson],
+    guide: list[Step],
+    verdict: Verdict,
+    settled: Callable[[], None] = lambda: None,
+) -> None:
+    """Repeat the reference's steps, and compare each. `settled` is called before the first."""
+    steps = _train(setup, subject, lessons, guide, noisy=bool(guide[0].noise), settled=settled)
+    for number, (lesson, wanted) in enumerate(zip(lessons, guide, strict=True), 1):
+        with setup.under_test():
+            got = next(steps)
+        _compare(setup, verdict, f"step {number} ({_describe(lesson)})", wanted, got)
+        if lesson.clip:
+            allowed = max([setup.gradient_tolerance, *wanted.noise.values()])
+            norms = torch.tensor(got.norm), torch.tensor(wanted.norm)
+            verdict.compare("clipping sees another norm", f"step {number}'s", *norms, allowed)
+
+
+def _describe(lesson: Lesson) -> str:
+    details = {
+        "accumulated" if lesson.sync else "accumulated under no-sync": lesson.micro_batches > 1,
+        "after a pass in eval mode": lesson.after_eval,
+    }
+    return ", ".join([lesson.optimizer, *(text for text, holds in details.items() if holds)])
+
+
+def _compare(setup: Setup, verdict: Verdict, which: str, wanted: Step, got: Step) -> None:
+    floor = NEGLIGIBLE * tensors.rms(update for _, update in wanted.updates())
+    if floor == 0:
+        verdict.wrong("nothing learns", f"{which} moves no weight without FSDP", "reference")
+        return
+    for name, update in wanted.updates():
+        what = f"the update of {name} in {which}"
+        if (actual := got.update(name)) is None:
+            verdict.wrong("other parameters are trainable", f"{name} does not train as a whole")
+            continue
+        # An update is a difference of two rounded weights.
+        size = tensors.rms([update])
+        rounding = torch.finfo(setup.library.dtype).eps * tensors.rms([wanted.start[name]])
+        allowed = setup.gradient_tolerance + rounding / max(size, floor)
+        allowed = max(allowed, _NOISE_MARGIN * wanted.noise.get(name, 0))
+        if allowed > _TOO_NOISY and size > floor:
+            verdict.untested(f"{what} is lost in the reference's own rounding noise")
+        cause = "an update differs from the reference"
+        verdict.compare(cause, what, actual, update, allowed, floor)
+
+
+def _train(
+    setup: Setup,
+    subject: Subject,
+    lessons: Sequence[Lesson],
+    guide: list[Step] | None,
+    seed: int = 0,
+    noisy: bool = False,
+    settled: Callable[[], None] = lambda: None,
+) -> Iterator[Step]:
+    optimizers: dict[str, Any] = {}
+    # Users make the optimizer before the first forward, from the parameters as they are then.
+    trainable = [p for p in subject.model.parameters() if p.requires_grad]
+    torch.manual_seed(seed)
+    last: dict[str, Tensor] = {}
+    for number, lesson in enumerate(lessons):
+        led = guide[number] if guide else None
+        if number:
+            start = led.start if led else {n: setup.rounded(w) for n, w in last.items()}
+            weights.write(subject, start)
+            setup.library.after_step(subject.model)
+        subject.model.zero_grad()
+        if lesson.after_eval and not subject.is_reference:
+            subject.evaluate(subject.sources[0], ("eval", number))
+        subject.backward(number, lesson.micro_batches, lesson.sync)
+        if not (led and number) or noisy:
+            start = _sharing(weights.read(subject), last)
+        if not number:
+            settled()
+        if led:
+            options, norm = led.options, led.norm
+        else:
+            gradients = weights.gradients(subject)
+            options = _options(lesson, start, gradients)
+            norm = _norm(subject, gradients)
+        if lesson.clip:
+            norm = _clip(setup, subject, trainable, _CLIPPED_TO * norm)
+        if lesson.optimizer not in optimizers:
+            make = setup.library.optimizer(lesson.optimizer)
+            optimizers[lesson.optimizer] = make(trainable, **options)
+        optimizers[lesson.optimizer].param_groups[0].update(options)
+        optimizers[lesson.optimizer].step()
+        setup.library.after_step(subject.model)
+        last = weights.read(subject)
+        yield Step(start, last, options, norm)
+
+
+def _norm(subject: Subject, gradients: dict[str, Tensor]) -> float:
+    names = {id(p): name for name, p in subject.parameters().items()}.values()  # a tie counts once
+    squares = (float(gradients[n].double().square().sum()) for n in names if n in gradients)
+    return float(sum(squares) ** 0.5)
+
+
+def _clip(setup: Setup, subject: Subject, trainable: list[Any], limit: float) -> float:
+    """Clip as each FSDP's documentation says, and return the norm that it saw."""
+    if not isinstance(subject.model, FSDP1):
+        norm: Any = torch.nn.utils.clip_grad_norm_(trainable, limit)
+        return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+    if "tp" not in (setup.mesh_names or ()) or weights.misfits(subject):
+        return float(subject.model.clip_grad_norm_(limit))
+    # FSDP1's own call does not know of a tensor-parallel peer, so those users clip by hand.
+    total = _norm(subject, weights.gradients(subject))
+    torch.nn.utils.clip_grads_with_norm_(trainable, limit, torch.tensor(total))
+    return total
+
+
+def _options(
+    lesson: Lesson, start: dict[str, Tensor], gradients: dict[str, Tensor]
+) -> dict[str, float]:
+    """Sized anew for each step, since steps this long change the gradients' scale."""
+
+    def sizes(named: dict[str, Tensor]) -> list[float]:
+        matrices = [tensors.rms([t]) for t in named.values() if t.ndim > 1]
+        return matrices or [tensors.rms(named.values())]
+
+    weight = statistics.median(sizes(start))
+    # For the matrix with the weakest gradient, as long as the others stay in range.
+    gradient = max(min(sizes(gradients)), tensors.rms(gradients.values()) / 4) or 1.0
+    gradient *= _CLIPPED_TO if lesson.clip else 1
+    if lesson.optimizer == "SGD":
+        return {"lr": _STRIDE * weight / gradient}
+    # With its usual epsilon, AdamW's first step is the sign of the gradient: unstable near zero,
+    # and blind to the gradient's size.
+    return {"lr": 3 * _STRIDE * weight, "eps": gradient / 2}
+
+
+def _sharing(read: dict[str, Tensor], kept: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {n: kept[n] if n in kept and torch.equal(w, kept[n]) else w for n, w in read.items()}
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
