@@ -19,7 +19,7 @@ DISTRIBUTIONS = {
 # What some releases import without declaring it.
 UNDECLARED = {"modelopt": ("requests", "huggingface_hub")}
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
-BENCHMARKS = ("commits", "launchers", "native")
+BENCHMARKS = ("commits", "launchers", "native", "shardable")
 # torch, torchao, bitsandbytes and modelopt. The pinned stack is reports/baseline.json.
 STACKS = {
     "oldest": ("2.11.0", "0.16.0", "0.49.0", "0.47.1"),
@@ -98,6 +98,14 @@ def baseline(session: nox.Session) -> None:
     install(session, BACKENDS)
     name, profile = ("full", "full") if session.posargs == ["full"] else ("baseline", "default")
     record(session, Path(f"reports/{name}.json"), "--profile", profile, "--device", "cpu")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Write the tables of docs/findings.md from the notes and the recorded runs."""
+    install(session, ".")
+    runs = sorted(Path("reports").rglob("*.json"))
+    python(session, "-m", "qfsdp_matrix.report.known_faults", "docs/findings.md", *runs)
 
 
 @nox.session

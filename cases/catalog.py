@@ -10,7 +10,8 @@ from .kit.check import Check
 from .kit.checks import CHECKS
 from .kit.op_checks import OP_CHECKS
 from .kit.ops import DISPATCH
-from .kit.scenarios import MODEL, SCENARIOS
+from .kit.scenarios import MODEL
+from .scenarios import SCENARIOS
 from .stacks import own_model
 from .trials import KitTrial
 
@@ -37,10 +38,12 @@ def _placement(names: Sequence[str]) -> Placement:
             raise UsageError(f"the scenarios {a} and {b} cannot combine: both set {both[0]}")
 
     def applies(case: Case, recipe: Recipe, own: bool) -> bool:
+        stores = recipe.quantizes and not recipe.trainable and recipe.weight != "float"
         return all(
             part.only_fsdp in (None, case.fsdp)
             and part.only_order in (None, case.order)
             and part.fits(case.world_size or 1)
+            and (stores or not part.only_frozen)
             and not (own and MODEL in part.sets)
             for part in parts
         )
@@ -57,6 +60,7 @@ CATALOG = Suite(
     version=2,
     roles=Roles(control="control", scenario="base"),
     scenarios=tuple(SCENARIOS),
+    default_scenarios=("base", "shardable"),
     placement=_placement,
     checks={name: _needs(check) for name, check in CHECKS.items()},
     ops={name: _op_needs(name, check) for name, check in OP_CHECKS.items()},

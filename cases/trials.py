@@ -13,8 +13,8 @@ import torch
 from qfsdp_matrix import Adapter, Recipe
 from qfsdp_matrix.suite import UNSHARDED, Announce, Job, Outcome, SubjectError
 
-from . import libraries
-from .kit import building, scenarios
+from . import libraries, scenarios
+from .kit import building
 from .kit.check import Check
 from .kit.checks import CHECKS
 from .kit.op_checks import OP_CHECKS
@@ -125,6 +125,7 @@ class KitTrial:
             check.expect.__module__,
             setup.model.name,
             setup.sources,
+            setup.adjust_reference.__qualname__,
             setup.param_dtype and (setup.param_dtype, setup.order),
             check.gradients and setup.fsdp == "fsdp2",
             libraries.has_fsdp1_call(self._adapter) and setup.fsdp == "fsdp1",

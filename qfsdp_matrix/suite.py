@@ -91,6 +91,8 @@ class Suite:
     """Goes up when a model, an input or a figure changes, so that figures are not comparable."""
     roles: Roles
     scenarios: Sequence[str]
+    default_scenarios: Sequence[str]
+    """Those of the default profile."""
     placement: Callable[[Sequence[str]], Placement]
     """Takes the scenarios to combine, and raises UsageError if they conflict."""
     checks: Mapping[str, Needs]

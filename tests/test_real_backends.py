@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from product import ROOT, cells_in, run
-from qfsdp_cases.kit.scenarios import SCENARIOS
+from qfsdp_cases.scenarios import SCENARIOS
 
 KNOWN = list(csv.DictReader(Path(__file__).with_name("data").joinpath("known_cells.csv").open()))
 
@@ -15,7 +15,7 @@ KNOWN = list(csv.DictReader(Path(__file__).with_name("data").joinpath("known_cel
 FURTHER = [
     f"{recipe}/{scenario}/w*/backward"
     for scenario in SCENARIOS
-    if scenario not in ("base", "flat_params")
+    if scenario not in ("base", "flat_params", "shardable")
     for recipe in ("control/float_lora/fsdp2/after", "native/fp8/fsdp2/after")
 ]
 OURS = [
@@ -26,6 +26,12 @@ OURS = [
     "native/int8/op",
     "native/int8/fsdp2/before/tied+mixed_bf16+recompute/w2/optimizer",
 ]
+SHARDABLE = [
+    "bitsandbytes/int8/fsdp1/before/shardable",
+    "bitsandbytes/nf4_double_quant/fsdp2/before/shardable/w2/resume",
+    "torchao/int8_weight_only/fsdp2/before/shardable/w2/state_dict",
+    "modelopt/int4_compressed/fsdp2/before/shardable/w2/memory",
+]
 # It quantizes gradients, in blocks whose input is used both inside and outside them.
 SENSITIVE = [f"torchao/float8_training/fsdp{n}/before/transformer/w2/backward" for n in (1, 2)]
 
@@ -33,7 +39,7 @@ SENSITIVE = [f"torchao/float8_training/fsdp{n}/before/transformer/w2/backward" f
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("default")
-    run(folder, *OURS, *(row["id"] for row in KNOWN), *FURTHER, *SENSITIVE)
+    run(folder, *OURS, *(row["id"] for row in KNOWN), *FURTHER, *SHARDABLE, *SENSITIVE)
     return folder
 
 
@@ -47,9 +53,7 @@ def test_known_cell(out, row):
 
 def test_the_control_and_the_native_tensor_pass(out):
     cells = [cell for cell in cells_in(out).values() if cell.backend in ("control", "native")]
-    assert (
-        len({cell.scenario for cell in cells}) == len(SCENARIOS) + 1
-    )  # less flat_params; ops; a combination
+    assert {cell.scenario for cell in cells} >= SCENARIOS.keys() - {"flat_params", "shardable"}
     for cell in cells:
         refusable = (cell.backend, cell.fsdp) == ("native", "fsdp1")
         assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell
@@ -58,6 +62,13 @@ def test_the_control_and_the_native_tensor_pass(out):
 @pytest.mark.parametrize("cell", SENSITIVE)
 def test_the_order_of_a_sum_is_not_blamed_on_a_backend(out, cell):
     assert cells_in(out)[cell].status == "pass"
+
+
+def test_shardable_cures_what_is_red_in_base(out):
+    baseline = cells_in(ROOT / "reports/baseline.json")
+    cells = [cell for cell in cells_in(out).values() if cell.scenario == "shardable"]
+    assert [cell.status for cell in cells] == ["pass"] * 14, cells
+    assert "pass" not in {baseline[c.id.replace("shardable", "base")].status for c in cells}
 
 
 def test_the_control_gathers_as_much_as_float_in_either_order(out):

@@ -10,9 +10,11 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 import on_ranks
-from qfsdp_cases.kit import building, scenarios, tensors, weights
+from qfsdp_cases import scenarios
+from qfsdp_cases.kit import building, tensors, weights
 from qfsdp_cases.kit.library import Library
 from qfsdp_cases.kit.setups import Setup
+from qfsdp_matrix import native
 
 RANKS = 4
 
@@ -26,10 +28,11 @@ def everyones(value):
 class Seen:
     """One training step of a float model in a scenario."""
 
-    def __init__(self, names, fsdp):
+    def __init__(self, names, fsdp, frozen):
         self.calls, self.quantized_after_calls = [], None
         order = "after" if "warm" in names else "before"
-        library = Library(self.quantize, self.quantize, trainable=True)
+        self.frozen = frozen
+        library = Library(self.quantize, self.quantize, trainable=not frozen)
         setup = Setup(library, fsdp, order, RANKS, dist.get_rank())
         setup = scenarios.apply(names, setup)
         build = setup.model.build
@@ -57,6 +60,8 @@ class Seen:
     def quantize(self, model, calibrate):
         self.quantized_after_calls = len(self.calls)
         self.first_weight = float(tensors.local(next(model.parameters())).detach().sum())
+        if self.frozen:
+            native.quantize_(model, "int8")
         return model
 
     def dtypes(self):
@@ -102,6 +107,7 @@ EFFECTS = {
     "compile": lambda s: any(compiling for *_, compiling in s.calls),
     "flat_params": lambda s: all(n.endswith("_flat_param") for n in s.subject.parameters()),
     "hsdp": replicates,
+    "shardable": lambda s: torch.uint8 in {shard.dtype for shard in s.shards},
     "tensor_parallel": lambda s: [c[1][-1] for c in s.calls if c[0] == "down"] == [128],
 }
 RUNS = [
@@ -116,7 +122,7 @@ RUNS = [
 
 def takes_effect(combination, fsdp, folder):
     names = combination.split("+")
-    changed, base = Seen(names, fsdp), Seen([], fsdp)
+    changed, base = (Seen(own, fsdp, frozen="shardable" in names) for own in (names, []))
     for name in names:
         assert EFFECTS[name](changed), f"{name} has no effect"
         assert not EFFECTS[name](base), f"base shows {name}'s effect too"

@@ -66,6 +66,12 @@ def test_scenarios_combine_in_any_order(listed, arguments):
     assert listed(*arguments.split()) == [f"{NF4}/mixed_bf16+recompute+tied/w2/forward"]
 
 
+def test_shardable_is_planned_for_frozen_quantized_weights_only(listed):
+    cases = {i.rpartition("/")[0] for i in listed() if "/shardable/" in i}
+    assert {case.split("/")[3] for case in cases} == {"before"}
+    assert len(cases) == 2 * (13 + 2 + 2)  # with those that need a GPU, and native's
+
+
 def test_a_combination_has_the_needs_of_all_its_parts(listed):
     assert listed("torchao/nf4", "--scenario", "warm+hsdp+flat_params", "--check", "forward") == [
         "torchao/nf4/fsdp1/after/flat_params+hsdp+warm/w4/forward"

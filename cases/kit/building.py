@@ -43,6 +43,7 @@ def reference(setup: Setup, quantize: bool = True) -> Subject:
         with setup.under_test("reference", shared=True):
             torch.manual_seed(setup.seed)
             mixed.model = setup.library.quantize(subject.model, calibrating.calibrate)
+            setup.adjust_reference(mixed.model)
     if setup.fsdp == "fsdp2":
         sum_gradients_like_fsdp2(mixed.model, blocks)
     return mixed
@@ -95,6 +96,8 @@ def sharded(
             subject.model = setup.library.quantize(subject.model, subject.calibrate)
         if loading and setup.rank == 0:
             subject.model = setup.loaded.pop()
+        with setup.under_test("shard", standard):
+            setup.after_quantizing(subject.model)
     with setup.under_test("shard", standard):
         subject.model = _shard(setup, subject.model, blocks, loading)
         subject.dtype = setup.dtype

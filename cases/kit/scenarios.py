@@ -1,6 +1,6 @@
 """The scenarios. Each is one change to a set-up, and several can be applied together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,8 @@ class Scenario:
     fits: Callable[[int], bool] = lambda ranks: True
     only_fsdp: str | None = None
     only_order: str | None = None
+    only_frozen: bool = False
+    """It is for recipes that store frozen quantized weights."""
 
 
 MODEL = "the model"
@@ -140,9 +142,3 @@ SCENARIOS = {
     "flat_params": Scenario(_flat_params, only_fsdp="fsdp1"),
     "hsdp": Scenario(_hsdp, ("the mesh",), world_size=4, fits=_pairs),
 }
-
-
-def apply(names: Sequence[str], setup: Setup) -> Setup:
-    for name in sorted(names, key=list(SCENARIOS).index):
-        setup = SCENARIOS[name].modify(setup)
-    return setup

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
 from . import models
 from .library import Library
@@ -31,6 +33,18 @@ class UnderTest(Protocol):
 
 Wrap = Callable[[nn.Module, list[str], "Setup"], nn.Module]
 """Takes a model and its blocks' names, and returns the model."""
+
+
+def _leave(model: nn.Module) -> None:
+    pass
+
+
+def _these_units(model: nn.Module, units: list[nn.Module]) -> Any:
+    return partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
+
+
+def _full_state_dict(model: nn.Module) -> Mapping[str, Any]:
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 
 
 @dataclass(frozen=True)
@@ -60,12 +74,18 @@ class Setup:
     """Of a 2-D mesh, whose second dimension is a pair of ranks."""
     reordered: bool = False
     """Outputs are summed in another order than the reference's."""
+    after_quantizing: Callable[[nn.Module], None] = _leave
+    adjust_reference: Callable[[nn.Module], None] = _leave
     before_sharding: tuple[Wrap, ...] = ()
     after_sharding: tuple[Callable[[Subject], None], ...] = ()
     fsdp_options: Mapping[str, Any] = field(default_factory=dict)
     """Keyword arguments for this generation of FSDP."""
     more_units: tuple[type[nn.Module], ...] = ()
     """Layers that are units of their own, beside the blocks."""
+    wrap_policy: Callable[[nn.Module, list[nn.Module]], Any] = _these_units
+    """For FSDP1. Takes the model and its units."""
+    full_state_dict: Callable[[nn.Module], Mapping[str, Any]] = _full_state_dict
+    full_state_on_rank0_only: bool = False
     rank0_load: bool = False
     loaded: list[nn.Module] = field(default_factory=list)
     """See `building.load_on_rank0`."""

@@ -1,12 +1,10 @@
 """Shards a model with either generation of FSDP."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
 from . import torch_private
 from .setups import Setup
@@ -26,7 +24,7 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
     options: dict[str, Any] = {"use_orig_params": True, **setup.fsdp_options}
     return fsdp.FullyShardedDataParallel(
         model,
-        auto_wrap_policy=partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__),
+        auto_wrap_policy=setup.wrap_policy(model, units),
         device_id=setup.device,
         device_mesh=mesh if setup.mesh_names else None,
         sync_module_states=sync,

@@ -46,7 +46,7 @@ class Subject:
     dtype: torch.dtype
     """Of its inputs."""
     cast: Mapping[str, torch.Size] = field(default_factory=dict)
-    """For mixed precision without FSDP: the float model's shapes. Floats are cast in each forward."""
+    """For mixed precision without FSDP: the float model's shapes. Each forward casts floats."""
     is_reference: bool = True
 
     def input(self, source: int, index: object) -> Tensor:

@@ -124,6 +124,7 @@ def _wording(outcome: Outcome) -> tuple[str, str]:
 
 def _cell(case: Case, check: str, outcome: Outcome, scope: str = "") -> Cell:
     cell = Cell(id=case.cell(check), **vars(outcome))
-    note = note_for(cell)
+    # Loud ones stay apart, since a pasted error is matched by its own message.
+    note = note_for(cell) if cell.status == "wrong" else None
     cell.finding = named(note.finding) if note and note.finding else signature(cell, scope)
     return cell

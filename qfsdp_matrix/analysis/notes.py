@@ -22,6 +22,8 @@ class Note:
     """A regular expression for how other releases word the same failure."""
     finding: str = ""
     """A name that makes one finding of the several symptoms that one patch would fix."""
+    versions: str = ""
+    """The releases that it was seen in, where that is more than the pinned one."""
     script: str = ""
     """For a silent fault: its demonstration in examples/faults."""
 

@@ -123,7 +123,8 @@ class Planner:
 
     def _candidates(self, backend: str, recipe: Recipe, s: Selection) -> Iterator[tuple[Case, str]]:
         checks = [check for check in self.suite.checks if not s.checks or check in s.checks]
-        usual = self.suite.scenarios if s.profile == "full" else [self.suite.roles.scenario]
+        profiles = {"full": self.suite.scenarios, "default": self.suite.default_scenarios}
+        usual = profiles.get(s.profile, [self.suite.roles.scenario])
         for scenario, rules in map(self._scenario, s.scenarios or usual):
             sizes = s.world_sizes or (rules.world_size or self.world_size,)
             for size, fsdp, order in product(sizes, s.fsdp or GENERATIONS, s.orders or ORDERS):

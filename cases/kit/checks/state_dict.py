@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from .. import building, tensors
 from ..check import Check
@@ -46,8 +45,9 @@ def verify(setup: Setup, expected: tuple[Contents, set[str]], verdict: Verdict) 
     wanted, packed = expected
     subject = building.sharded(setup)
     with setup.under_test():
-        options = StateDictOptions(full_state_dict=True)
-        actual = _contents(get_model_state_dict(subject.model, options=options))
+        actual = _contents(setup.full_state_dict(subject.model))
+    if setup.rank and setup.full_state_on_rank0_only:
+        return
 
     if missing := [key for key in wanted if key not in actual]:
         detail = f"{len(missing)} of {len(wanted)} are missing, such as {missing[0]}"
