@@ -11,7 +11,11 @@ from shardable_models import Block, assert_same, batch, layer, model, output_and
 from shardable_sharding import GENERATIONS, assert_exports, assert_matches, fsdp1, mesh, shard
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from qfsdp_matrix import shardable
@@ -57,14 +61,35 @@ def holds_its_share_block_by_block(generation, folder):
     assert sharding.live_bytes() - start <= 1.05 * share + gradients
 
 
-def an_optimizer_leaves_the_bytes(generation, folder):
-    reference, sharded = model(NF4), shard(model(NF4), generation)
-    for built in reference, sharded:
-        optimizer = torch.optim.AdamW(built.parameters(), lr=0.01, weight_decay=0.5)
-        output_and_gradient(built, batch())
-        optimizer.step()
-    state, expected = shardable.full_state_dict(sharded), reference.state_dict()
-    for key, value in state.items():
+def _train(built, optimizer):
+    output_and_gradient(built, batch())
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _with_optimizer(built):
+    return built, torch.optim.AdamW(built.parameters(), lr=0.01, weight_decay=0.5)
+
+
+def training_stops_and_resumes(generation, folder):
+    """Three ranks take a step and save. Two load that into a used model, and take the next."""
+    resuming, path = dist.get_world_size() == 2, folder / f"training-{generation}"
+    sharded, optimizer = _with_optimizer(shard(model(NF4, seed=int(resuming)), generation))
+    _train(sharded, optimizer)
+    state = dict(zip(("model", "optimizer"), get_state_dict(sharded, optimizer), strict=True))
+    if not resuming:
+        dcp.save(state, checkpoint_id=path)
+        return
+    dcp.load(state, checkpoint_id=path)
+    set_state_dict(
+        sharded, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    _train(sharded, optimizer)
+    reference = _with_optimizer(model(NF4))
+    for _ in range(2):
+        _train(*reference)
+    expected = reference[0].state_dict()
+    for key, value in shardable.full_state_dict(sharded).items():
         (torch.testing.assert_close if "lora" in key else assert_same)(value, expected[key])
 
 
@@ -201,10 +226,10 @@ def tensor_parallel_is_refused(folder):
 def rank_cases(world):
     check = sharding.train_and_save if world == 3 else sharding.load_at_another_world_size
     cases = {f"{kind}-{g}": partial(check, kind, g) for kind, g in KINDS}
+    cases |= {f"resumes-{g}": partial(training_stops_and_resumes, g) for g in GENERATIONS}
     if world == 3:
         return cases
     on_both = (
-        an_optimizer_leaves_the_bytes,
         no_more_collectives_than_a_float_model,
         ties_inside_a_unit,
         sharded_layers_are_refused,
