@@ -1,5 +1,6 @@
 """What a prepared layer shows in place of each of its tensors while it is not running."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -15,13 +16,13 @@ class Absent(Tensor):
 
     # Set apart from __dict__, which holds the library's attributes and nothing else.
     __slots__ = ("__form", "__layer", "__locate")
-    __torch_function__ = torch_private.NO_TORCH_FUNCTION
     __deepcopy__ = None  # type: ignore[assignment]  # so that copying takes the way of pickling
 
     def __new__(cls, form: Form) -> Self:
         # Strides of zero keep tools that add up storages from counting the whole tensor.
         strides = (0,) * len(form.shape)
-        return torch_private.make_wrapper(cls, form.shape, strides=strides, dtype=form.dtype)
+        named: type[Self] = _named(form.cls.__name__)
+        return torch_private.make_wrapper(named, form.shape, strides=strides, dtype=form.dtype)
 
     def __init__(self, form: Form) -> None:
         self.__form = form
@@ -107,6 +108,18 @@ class Absent(Tensor):
     data_ptr = numpy = tolist = __dlpack__ = _refuse
 
     @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Having this keeps nn.TransformerEncoderLayer off a fast path that never calls its layers.
+        with torch_private.unintercepted():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         inputs = torch_private.leaves((args, kwargs))
         next(item for item in inputs if isinstance(item, Absent))._refuse()
+
+
+@functools.cache
+def _named(name: str) -> Any:
+    """peft tells formats apart by class name. Down the wrong path, it would miss our refusal."""
+    return type(name, (Absent,), {"__module__": __name__})

@@ -15,7 +15,6 @@ from torch.utils import _pytree
 
 T = TypeVar("T", bound=Tensor)
 
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # Inside it, a library's subclass cannot answer in place of the tensor.
 unintercepted: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves

@@ -154,6 +154,7 @@ def test_a_weight_at_rest_still_describes_itself():
     weight = module.weight
     assert (weight.dtype, weight.shape, weight.device.type) == (torch.uint8, (2048, 1), "cpu")
     assert (weight.requires_grad, weight.quant_state.quant_type) == (False, "nf4")
+    assert type(weight).__name__ == "Params4bit"  # which is how peft tells
     assert module.to("meta").weight.is_meta
 
 
@@ -195,6 +196,16 @@ def test_an_error_in_forward_or_backward_leaves_no_view_behind():
     with pytest.raises(ZeroDivisionError):
         output.sum().backward()
     assert not list(module.buffers())
+
+
+def test_a_transformer_layer_stays_off_its_fast_path():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    encoder = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval().requires_grad_(False)
+    quantize_(encoder, Int8WeightOnlyConfig())
+    with torch.no_grad():
+        expected = encoder(batch()[None])
+        assert_same(shardable.prepare_(encoder)(batch()[None]), expected)
 
 
 def test_inference_mode():
