@@ -87,7 +87,9 @@ def follow(
             got = next(steps)
         _compare(setup, verdict, f"step {number} ({_describe(lesson)})", wanted, got)
         if lesson.clip:
-            allowed = max([setup.gradient_tolerance, *wanted.noise.values()])
+            # The norm is summed, and returned, in the gradients' own dtype.
+            usual = setup.gradient_tolerance + 2 * torch.finfo(setup.library.dtype).eps
+            allowed = max([usual, *wanted.noise.values()])
             norms = torch.tensor(got.norm), torch.tensor(wanted.norm)
             verdict.compare("clipping sees another norm", f"step {number}'s", *norms, allowed)
 
@@ -156,7 +158,8 @@ def _train(
             options = _options(lesson, start, gradients)
             norm = _norm(subject, gradients)
         if lesson.clip:
-            norm = _clip(setup, subject, trainable, _CLIPPED_TO * norm)
+            seen = _clip(setup, subject, trainable, _CLIPPED_TO * norm)
+            norm = seen if led else norm
         if lesson.optimizer not in optimizers:
             make = setup.library.optimizer(lesson.optimizer)
             optimizers[lesson.optimizer] = make(trainable, **options)

@@ -51,7 +51,7 @@ def misfits(subject: Subject) -> list[str]:
     if not isinstance(subject.model, FSDP1):
         return []
     named = subject.parameters().items()
-    ours = {n for n, p in named if p.grad is not None and p.grad.numel() != p.numel()}
+    ours = {n for n, p in named if p.grad is not None and p.grad.numel() != p.detach().numel()}
     return sorted(set().union(*_everyones(ours)))
 
 

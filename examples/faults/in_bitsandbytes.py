@@ -61,10 +61,14 @@ def policy_casts_packed_bytes(join: Join) -> str:
 
 
 def ops_drop_the_quantization(join: Join) -> str:
+    target, source = nf4(0)[0], nf4(1)[0]
+    target.load_state_dict({"bias": source.bias}, strict=False)
+    target.weight.copy_(source.weight)
     weight = nf4()[0].weight
     int8 = bnb.nn.Int8Params(torch.randn(8, 8), requires_grad=False).to("cpu")
     return (
-        f"clone() gives a {type(weight.clone()).__name__};"
+        f"copy_() is off by {gap(target(batch()), source(batch()))};"
+        f" clone() gives a {type(weight.clone()).__name__};"
         f" to(bfloat16) turns {weight.dtype} bytes into {weight.to(torch.bfloat16).dtype};"
         f" int8's scales after to(bfloat16): {int8.to(torch.bfloat16).SCB}"
     )

@@ -40,7 +40,14 @@ def compress_freezes_the_unit(join: Join) -> str:
     unsharded = trainable(with_adapter())
     join()
     fully_shard(model := with_adapter(), mesh=init_device_mesh("cpu", (2,)))
-    return f"trainable unsharded: {unsharded}; compressed after sharding: {trainable(model)}"
+    sharded = trainable(model)
+    model[1].adapter.requires_grad_(True)
+    model[1].register_forward_hook(lambda layer, inputs, output: output * layer.adapter.mean())
+    model(batch()).sum().backward()
+    return (
+        f"trainable unsharded: {unsharded}; compressed after sharding: {sharded};"
+        f" set trainable again, it has a gradient: {model[1].adapter.grad is not None}"
+    )
 
 
 def compress_lowers_the_masters(join: Join) -> str:
@@ -68,7 +75,15 @@ def tensor_parallel_mixes_scales(join: Join) -> str:
 def ops_drop_the_quantization(join: Join) -> str:
     mtq.compress(model := quantized(net()))
     weight = model[0].weight
-    return f"chunk() of a {type(weight).__name__} gives a {type(weight.chunk(2)[0]).__name__}"
+    other = net(1)
+    other[0].weight.data *= 2
+    other[0].bias = model[0].bias
+    mtq.compress(quantized(other))
+    weight.copy_(other[0].weight)
+    return (
+        f"chunk() of a {type(weight).__name__} gives a {type(weight.chunk(2)[0]).__name__};"
+        f" copy_() is off by {gap(model[0](batch()), other[0](batch()))}"
+    )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,11 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.float8 import (
+    Float8LinearConfig,
+    convert_to_float8_training,
+    precompute_float8_dynamic_scale_for_fsdp,
+)
 from torchao.prototype.quantized_training import int8_weight_only_quantized_training
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_, to_nf4
 from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
@@ -97,6 +101,20 @@ def tie_is_broken(join: Join) -> str:
     return f"still tied: {tied}"
 
 
+def loading_keeps_the_old_scale(join: Join) -> str:
+    join()
+    saved, used = fsdp2(float8(net(0))), fsdp2(float8(net(1)))
+    used(batch()).sum().backward()
+    torch.optim.SGD(used.parameters(), lr=0.01).step()
+    precompute_float8_dynamic_scale_for_fsdp(used)
+    dcp.save(get_model_state_dict(saved), checkpoint_id="checkpoint")
+    dcp.load(state := get_model_state_dict(used), checkpoint_id="checkpoint")
+    set_model_state_dict(used, state)
+    stale = gap(used(batch()), saved(batch()))
+    precompute_float8_dynamic_scale_for_fsdp(used)
+    return f"off by {stale}, and by {gap(used(batch()), saved(batch()))} after precomputing again"
+
+
 @torch.no_grad()
 def ops_give_other_results(join: Join) -> str:
     int8, gathered = quantized(net())[0].weight, float8(net())[0].weight
@@ -116,6 +134,7 @@ def ops_give_other_results(join: Join) -> str:
             f"NF4 new_zeros() holds {zeros.abs().max():.2g}",
             f"float8 reshape() is off by {reshaped}",
             f"int8 training reshape(2, 128, 128) is {list(training.reshape(2, 128, 128).shape)}",
+            f"int8 training view(-1) is {list(training.view(-1).shape)}",
             f"float8 all-gather cat() is a {type(torch.cat([gathered, gathered])).__name__}",
         ]
     )
@@ -129,6 +148,7 @@ if __name__ == "__main__":
             fsdp1_ignores_float8_weights: 2,
             tensor_parallel_changes_scales: 4,
             swapped_layers_leave_fsdp1: 4,
+            loading_keeps_the_old_scale: 2,
             tie_is_broken: 1,
             ops_give_other_results: 1,
         }
