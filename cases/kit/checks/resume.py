@@ -75,7 +75,10 @@ def stop_and_resume(setup: Setup, verdict: Verdict, adapters_only: bool, cause: 
         subject.evaluate(setup.source, "used")
         second.step("used")
         state = second.state(keep)
-        dcp.load(state, checkpoint_id=folder)
+        # By default, a rank with an empty FSDP1 shard drops its key, takes the checkpoint for one
+        # of torch 2.3, and then misses `param_groups`. That would hide every library's result.
+        planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
+        dcp.load(state, checkpoint_id=folder, planner=planner)
         states.set_state_dict(
             subject.model,
             second.optimizer,
