@@ -47,10 +47,16 @@ class Unpacker:
         start = _aligned(scales.stop)
         return scales, slice(start, start + math.prod(self.shape))
 
+    @property
+    def nbytes(self) -> int:
+        return _aligned(self._spans()[1].stop)
+
     def pack(self, weight: Tensor) -> Tensor:
-        codes, scales = codec.encode(weight, self.kind)
+        return self.join(*codec.encode(weight, self.kind))
+
+    def join(self, codes: Tensor, scales: Tensor) -> Tensor:
         scales_span, codes_span = self._spans()
-        data = codes.new_zeros(_aligned(codes_span.stop))
+        data = codes.new_zeros(self.nbytes)
         data[:_ALIGNMENT] = torch.tensor(list(_header(self.kind)), device=data.device)
         data[scales_span] = scales.flatten().view(torch.int8)
         data[codes_span] = codes.flatten()
@@ -69,7 +75,7 @@ class Unpacker:
                 "MixedPrecision's param_dtype unset, or use fully_shard."
             )
         scales_span, codes_span = self._spans()
-        if packed.numel() * packed.itemsize != _aligned(codes_span.stop):
+        if packed.numel() * packed.itemsize != self.nbytes:
             raise RuntimeError(
                 "This packed weight is not whole. Call the FSDP1 module that wraps this layer, "
                 "so that it gathers the weight first."

@@ -1,5 +1,6 @@
 """`quantize_`: choose a model's weights, check them all, then replace them one by one."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from . import codec, packed, shards, torch_private
+from . import codec, packed, shards, torch_private, trainable
 from .tensor import MasterWeight, QuantizedWeight, Rows, RowwiseTensor
 
 # Every (module, attribute) that holds one parameter: more than one if it is tied.
@@ -21,12 +22,13 @@ def quantize_(
     training: bool = False,
     for_fsdp1: bool = False,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    conv1d: bool | None = None,
 ) -> None:
     """Quantize the weights of the `nn.Linear` layers of `model` in place, with one scale per row.
 
     Works before or after `fully_shard`; afterwards, every rank must call it. Weights that are
     tied stay tied. The parameters are replaced, so build the optimizer afterwards. If it raises,
-    no weight has been changed.
+    no weight has been changed. peft's adapters stay float.
 
     Args:
         model: Any module, or one `nn.Linear`.
@@ -35,13 +37,20 @@ def quantize_(
             all-gather and product. By default only the 8-bit weights are kept, frozen.
         for_fsdp1: Pack the frozen weights so that FSDP1 can flatten them. Call before wrapping.
         filter_fn: Given each `nn.Linear` and its qualified name, says whether to quantize it.
+        conv1d: Whether to treat transformers' `Conv1D`, the layer of GPT-2, as an `nn.Linear`.
+            If this is not given, such layers stay float, with a warning.
     """
     if kind not in codec.LARGEST_CODE:
         raise ValueError(f"kind must be 'int8' or 'fp8', not {kind!r}.")
     _refuse_unsupported_setup(model, training, for_fsdp1)
     torch_private.reshard(model)
     sharded = torch_private.ShardedParameters(model)
-    chosen = _choose(model, _describe(kind, training, for_fsdp1), filter_fn)
+    chosen = _choose(model, _describe(kind, training, for_fsdp1), filter_fn, bool(conv1d))
+    if filter_fn is None and not training:
+        for name in trainable.to_spare(model, {n: getattr(*h[0]) for n, h in chosen.items()}):
+            del chosen[name]
+    if conv1d is None:
+        _warn_of_conv1d(model)
     _refuse_unsupported_weights(chosen, sharded, for_fsdp1)
     # Only holders are kept, never parameters, so each float weight is freed as it is replaced.
     for holders in chosen.values():
@@ -86,17 +95,37 @@ def _current_format(module: nn.Module, name: str) -> str | None:
     return None
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether `module` is transformers' `Conv1D`: a linear layer whose weight is [in, out]."""
+    return any(
+        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+        for cls in type(module).__mro__
+    )
+
+
+def _warn_of_conv1d(model: nn.Module) -> None:
+    layers = [(name, module) for name, module in model.named_modules() if is_conv1d(module)]
+    if names := [name for name, module in layers if not _current_format(module, "weight")]:
+        warnings.warn(
+            f"quantize_ leaves {len(names)} Conv1D layers in float, such as {names[0]!r}. Pass "
+            "conv1d=True to quantize them too, or conv1d=False to silence this warning.",
+            stacklevel=3,
+        )
+
+
 def _choose(
-    model: nn.Module, wanted: str, filter_fn: Callable[[nn.Module, str], bool] | None
+    model: nn.Module, wanted: str, filter_fn: Callable[[nn.Module, str], bool] | None, conv1d: bool
 ) -> dict[str, Holders]:
     """The holders of each weight that is still to be quantized, by the weight's name."""
     holders: dict[int, Holders] = defaultdict(list)
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             holders[id(param)].append((module, name))
+    adapters = trainable.peft_adapters(model)
     chosen = {}
     for fqn, module in model.named_modules():
-        if not isinstance(module, nn.Linear) or (filter_fn and not filter_fn(module, fqn)):
+        is_layer = isinstance(module, nn.Linear) or (conv1d and is_conv1d(module))
+        if not is_layer or module in adapters or (filter_fn and not filter_fn(module, fqn)):
             continue
         name = f"{fqn}.weight".removeprefix(".")
         weight = dict(module.named_parameters(recurse=False)).get("weight")
@@ -159,7 +188,7 @@ def _wrap(holders: Holders, kind: str, training: bool) -> None:
     param = nn.Parameter(_converted(weight, kind, training), training and weight.requires_grad)
     for module, name in holders:
         setattr(module, name, param)
-        module.register_load_state_dict_pre_hook(_keep_format_on_assign)
+        module.register_load_state_dict_pre_hook(keep_format_on_assign)
 
 
 def _pack(holders: Holders, kind: str) -> None:
@@ -171,7 +200,7 @@ def _pack(holders: Holders, kind: str) -> None:
         unpacker.attach(module)
 
 
-def _keep_format_on_assign(
+def keep_format_on_assign(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     """Quantize floats that `load_state_dict(assign=True)` would put in a quantized weight's place.
@@ -191,3 +220,7 @@ def _keep_format_on_assign(
             if not alike:
                 new = current.new_empty(local.shape, dtype=local.dtype, device=local.device)
                 state[prefix + name] = torch_private.with_local_tensor(incoming, new.copy_(local))
+
+
+# A model that was pickled whole names its hook so.
+_keep_format_on_assign = keep_format_on_assign

@@ -5,7 +5,7 @@ float weight, saves the subclass itself for backward, and gives it a plain float
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,17 @@ def inexact(what: object, why: str) -> NotImplementedError:
     """The error for an op that the weight cannot do without changing its values."""
     return NotImplementedError(
         f"{what} is not supported on a quantized weight: {why}. "
-        "Call .dequantize() first to work on its float values."
+        "Call .dequantize() first to work on its float values. If a library asked for it, as "
+        "peft's PiSSA and transformers' resize_token_embeddings do, take that step on the float "
+        "model and call quantize_ afterwards, or leave the layer unquantized."
+    )
+
+
+def _no_address() -> NoReturn:
+    raise RuntimeError(
+        "A quantized weight is not one block of memory, so safetensors cannot write it as it is. "
+        "Save a transformers model with qfsdp_matrix.native.hugging_face.save_pretrained(model, "
+        "folder), and any other with torch.save or dcp.save."
     )
 
 
@@ -104,6 +114,25 @@ class RowwiseTensor(Tensor):
     def has_whole_rows(self) -> bool:
         return self.parts[0].size(self.rows.axis) >= self.rows.length
 
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if not isinstance(new, RowwiseTensor) or type(new) is not type(self):
+            raise inexact("Assigning another type of tensor to .data", "it cannot change its type")
+        # torch replaces the wrapper's shape, dtype and device, and knows nothing of the parts.
+        torch_private.set_data(self, new)
+        for name in (*self.PART_NAMES, "rows", "flattened"):
+            setattr(self, name, getattr(new, name))
+
+    def storage(self) -> Any:
+        """safetensors asks this for an address last, so its error is the one that people see."""
+        storage: Any = super().storage()
+        storage.data_ptr = _no_address
+        return storage
+
     def view_of(
         self, parts: Sequence[Tensor], rows: Rows | None = None, shape: Sequence[int] | None = None
     ) -> Self:
@@ -131,7 +160,7 @@ class RowwiseTensor(Tensor):
         raise NotImplementedError
 
     @classmethod
-    def _other_op(cls, op: Any, args: Any, kwargs: Any) -> Any:
+    def other_op(cls, op: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
     # After a graph break, Dynamo would otherwise try to compile the handlers as model code.
@@ -144,7 +173,7 @@ class RowwiseTensor(Tensor):
             return handler(op, *args, **kwargs)
         # Under inference_mode, ops such as `linear` arrive whole.
         result = op.decompose(*args, **kwargs)
-        return cls._other_op(op, args, kwargs) if result is NotImplemented else result
+        return cls.other_op(op, args, kwargs) if result is NotImplemented else result
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[type[Self], Rows, torch.dtype]]:
         return list(self.PART_NAMES), (type(self), self.rows, self.dtype)
@@ -234,11 +263,15 @@ class QuantizedWeight(RowwiseTensor):
     def quantized(self) -> "QuantizedWeight":
         return self
 
+    def element_size(self) -> int:
+        """The size of a code, not of the dtype: `get_memory_footprint` and its like count this."""
+        return self.codes.element_size()
+
     def _shard_to_gather(self, module: nn.Module, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.codes, self.scales
 
     @classmethod
-    def _other_op(cls, op: Any, args: Any, kwargs: Any) -> Any:
+    def other_op(cls, op: Any, args: Any, kwargs: Any) -> Any:
         raise inexact(op, "it would have to dequantize or round")
 
 
@@ -272,7 +305,7 @@ class MasterWeight(RowwiseTensor):
         return codec.encode(values, self.rows.kind, peaks)
 
     @classmethod
-    def _other_op(cls, op: Any, args: Any, kwargs: Any) -> Any:
+    def other_op(cls, op: Any, args: Any, kwargs: Any) -> Any:
         """Optimizers, initializers and norms work on the floats.
 
         Nothing else may: a fused layer would run on them too, and silently skip quantization.

@@ -39,6 +39,11 @@ def make_wrapper(cls: type[T], shape: Sequence[int], **properties: Any) -> T:
     return Tensor._make_wrapper_subclass(cls, shape, **properties)
 
 
+def set_data(tensor: Tensor, new: Tensor) -> None:
+    """`tensor.data = new`, past a subclass's own setter."""
+    vars(torch._C.TensorBase)["data"].__set__(tensor, new)
+
+
 def returns_its_first_argument(op: Any) -> bool:
     """Whether `op` is an in-place op with a result, as `add_` is and `_foreach_add_` is not."""
     schema = op._schema

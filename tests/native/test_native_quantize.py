@@ -58,6 +58,39 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(value):
     assert type(model[0].weight) is nn.Parameter
 
 
+def test_all_that_a_frozen_model_still_trains_stays_float():
+    model = mlp().requires_grad_(False).append(nn.Linear(5, 2, bias=False))
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"3\.weight.*nothing would be left to train"):
+            quantize_(model, "int8")
+        assert [type(model[i].weight) is nn.Parameter for i in (0, 2, 3)] == [False, False, True]
+    quantize_(model, "int8", filter_fn=lambda layer, name: True)
+    assert not model[3].weight.requires_grad
+
+
+def test_freezing_more_of_a_partly_frozen_model_warns():
+    model = mlp()
+    model[0].requires_grad_(False)
+    with pytest.warns(UserWarning, match=r"freezes 1 trainable.*2\.weight"):
+        quantize_(model, "int8")
+    assert torch.equal(model(X), quantized_mlp()(X))
+
+
+def test_an_optimizer_cannot_step_a_frozen_weight():
+    model = quantized_mlp().requires_grad_()
+    model(X).sum().backward()
+    with pytest.raises(NotImplementedError, match="not supported"):
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_assigning_to_data_replaces_the_values(training):
+    model, other = quantized_mlp(training=training), quantized_mlp(seed=1, training=training)
+    for param, new in zip(model.parameters(), other.parameters(), strict=True):
+        param.data = new.data.double()
+    assert torch.equal(model(X.double()), other.double()(X.double()))
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="'int8' or 'fp8'"):
         quantize_(mlp(), "int4")
@@ -214,6 +247,6 @@ def test_it_imports_without_the_harness_or_a_backend():
     script = "import sys, qfsdp_matrix.native; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     unwanted = {"pandas", "pydantic", "torchao", "bitsandbytes", "modelopt", "qfsdp_cases"}
-    assert not unwanted & set(modules)
+    assert not (unwanted | {"transformers", "peft"}) & set(modules)
     ours = {name.split(".")[1] for name in modules if name.startswith("qfsdp_matrix.")}
     assert ours <= {"native", "adapter"}  # the package's own __init__ names the plug-in API
