@@ -1,26 +1,26 @@
 """Tests, lint and the long runs. Arguments after `--` go to the session's command."""
 
 import argparse
-import os
 import shutil
 import sys
+from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 
 import nox
 
+# nox may run where this package is not installed. These two need only what nox itself does.
+sys.path.insert(0, str(Path(__file__).parent))
+from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.releases import distributions
+
 nox.options.sessions = ["lint", "tests"]
 
 ROOT = Path(__file__).parent
-DISTRIBUTIONS = {
-    "torchao": "torchao",
-    "bitsandbytes": "bitsandbytes",
-    "modelopt": "nvidia-modelopt",
-}
-# What some releases import without declaring it.
-UNDECLARED = {"modelopt": ("requests", "huggingface_hub")}
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
 BENCHMARKS = ("commits", "launchers", "native", "shardable")
-# torch, torchao, bitsandbytes and modelopt. The pinned stack is reports/baseline.json.
+SWEPT = ("torchao", "bitsandbytes", "modelopt")
+# torch, then each of SWEPT. The pinned stack is reports/baseline.json.
 STACKS = {
     "oldest": ("2.11.0", "0.16.0", "0.49.0", "0.47.1"),
     "older": ("2.13.0", "0.17.0", "0.49.2", "0.48.1"),
@@ -43,10 +43,19 @@ def program(session: nox.Session, *arguments: str | Path) -> None:
     python(session, "-m", "qfsdp_matrix", *arguments)
 
 
-def record(session: nox.Session, file: Path, *arguments: str) -> None:
+def run_on(session: nox.Session, revisions: Mapping[str, str], *arguments: str | Path) -> None:
+    """`qfsdp-matrix run`, with these revisions of some packages taken from `bisect`'s cache."""
+    chosen = [word for pair in revisions.items() for word in ("--with", *pair)]
+    module = "qfsdp_matrix.releases" if chosen else "qfsdp_matrix"
+    python(session, "-m", module, *chosen, "run", *arguments)
+
+
+def record(
+    session: nox.Session, file: Path, *arguments: str, revisions: Mapping[str, str] = {}
+) -> None:
     """Run the matrix, and keep its compact record."""
     out = Path("qfsdp-results", file.stem)
-    program(session, "run", "--out", out, *arguments)
+    run_on(session, revisions, "--out", out, *arguments)
     program(session, "report", out, "--format", "record", "--out", out)
     file.parent.mkdir(exist_ok=True)
     shutil.copy(out / "record.json", file)
@@ -128,34 +137,22 @@ def benchmark(session: nox.Session, name: str) -> None:
 @nox.parametrize("stack", [nox.param(name, id=name) for name in STACKS])
 def sweep(session: nox.Session, stack: str) -> None:
     """The default profile on each of STACKS, recorded under reports/sweep."""
-    if session.venv_backend == "none":
-        session.error("sweep installs other versions, so it needs its own environment")
-    names = "torch", *DISTRIBUTIONS.values()
-    session.install(
-        ".",
-        *UNDECLARED["modelopt"],
-        *(f"{n}=={v}" for n, v in zip(names, STACKS[stack], strict=True)),
-    )
-    record(session, Path(f"reports/sweep/{stack}.json"), "--device", "cpu", *session.posargs)
-    shutil.rmtree(session.virtualenv.location)  # each takes about 6 GB
-
-
-def requirement(distribution: str, revision: str, start: str) -> str:
-    """What pip takes for a version, a git URL or a local checkout."""
-    if "://" in revision:
-        return f"{distribution} @ git+{revision.removeprefix('git+')}"
-    if (checkout := Path(start, os.path.expanduser(revision))).is_dir():
-        return str(checkout.resolve())
-    if not revision.lstrip("v")[:1].isdigit():
-        raise ValueError(f"{revision!r} is not a version, a git URL or a folder")
-    return f"{distribution}=={revision}"
+    torch, *versions = STACKS[stack]
+    if session.venv_backend != "none":
+        session.install(".", "pip", f"torch=={torch}")
+    elif metadata.version("torch").partition("+")[0] != torch:
+        session.skip(f"it needs torch {torch}, and so its own environment: leave out --no-venv")
+    file, revisions = Path(f"reports/sweep/{stack}.json"), dict(zip(SWEPT, versions, strict=True))
+    record(session, file, "--device", "cpu", *session.posargs, revisions=revisions)
+    if session.venv_backend != "none":
+        shutil.rmtree(session.virtualenv.location)  # each takes about 6 GB
 
 
 @nox.session
 def gate(session: nox.Session) -> None:
     """Run two revisions of a backend here, and gate the head on the base."""
     parser = argparse.ArgumentParser(prog="nox -s gate --", allow_abbrev=False)
-    parser.add_argument("backend", choices=DISTRIBUTIONS)
+    parser.add_argument("backend", choices=distributions.BACKENDS)
     for revision in ("base", "head"):
         parser.add_argument(revision, help="a version, a git URL (with @REF) or a local checkout")
     parser.add_argument("--torch", help="the version of torch, if not the pinned one")
@@ -163,25 +160,25 @@ def gate(session: nox.Session) -> None:
     parser.add_argument("--markdown", help="append the verdict to this file")
     parser.epilog = "Other arguments go to `qfsdp-matrix run`."
     args, selection = parser.parse_known_args(session.posargs)
-    if session.venv_backend == "none":
-        session.error("gate installs other versions, so it needs its own environment")
-    start, distribution = session.invoked_from, DISTRIBUTIONS[args.backend]
-    try:
-        wanted = {n: requirement(distribution, getattr(args, n), start) for n in ("base", "head")}
-    except ValueError as error:
-        session.error(str(error))
+    start, wanted = session.invoked_from, {}
+    for name in ("base", "head"):
+        try:
+            found = distributions.revision(args.backend, getattr(args, name), start)
+        except UsageError as error:
+            session.error(str(error))
+        # A checkout goes on by its whole path, since nox has left the folder that it began in.
+        wanted[name] = str(found.checkout or getattr(args, name))
 
-    pins = (ROOT / "constraints.txt").read_text().splitlines()
-    torch = f"torch=={args.torch}" if args.torch else next(p for p in pins if "torch==" in p)
-    session.install(".", torch, "setuptools", "wheel")
+    if session.venv_backend != "none":
+        pins = (ROOT / "constraints.txt").read_text().splitlines()
+        torch = f"torch=={args.torch}" if args.torch else next(p for p in pins if "torch==" in p)
+        session.install(".", torch, "pip", "setuptools", "wheel")
+    elif args.torch:
+        session.error("--torch needs an environment of its own: leave out --no-venv")
     out = Path("qfsdp-results/gate")
     for name, revision in wanted.items():
-        # pip would keep the base if the head had the same version number.
-        python(session, "-m", "pip", "uninstall", "-q", "-y", distribution)
-        # torchao's build imports torch, which an isolated build does not have.
-        isolation = ["--no-build-isolation"] if args.backend == "torchao" else []
-        session.install(torch, revision, *UNDECLARED.get(args.backend, ()), *isolation)
-        program(session, "run", "--backend", args.backend, "--out", out / name, *selection)
+        selected = "--backend", args.backend, "--out", out / name, *selection
+        run_on(session, {args.backend: revision}, *selected)
     files = {"--waivers": args.waivers, "--markdown": args.markdown}
     options = [f"{flag}={Path(start, file)}" for flag, file in files.items() if file]
     program(session, "gate", out / "base", out / "head", *options)

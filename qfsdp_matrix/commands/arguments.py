@@ -144,6 +144,19 @@ def parser() -> argparse.ArgumentParser:
         "--results", metavar="RESULTS", type=Path, action="append", help="default: a recorded run"
     )
 
+    add = command("bisect", "find the first release in which a cell's outcome changes").add_argument
+    add("cell", metavar="CELL", help="one cell's id")
+    add("package", metavar="PACKAGE", help="a backend, torch or a Hugging Face library")
+    add("old", metavar="OLD", help="the earlier version")
+    add("new", metavar="NEW", help="a later one, in which the outcome is another")
+    add("--cache", metavar="DIR", type=Path, help="for releases; default: under XDG_CACHE_HOME")
+    add("--adapter", dest="adapters", metavar="FILE.py:CLASS", action="append", default=[])
+    add("--model", metavar="hf:NAME_OR_DIR|FILE.py:FACTORY")
+    add("--layers", metavar="N", type=_whole(1, 1000))
+    add("--seed", metavar="N", type=_whole(0, 2**32 - 1))
+    add("--device", choices=DEVICES)
+    add("--timeout", metavar="SECONDS", type=seconds, help="this and the five above go to `run`")
+
     doctor = command("doctor", "show what is installed, and what can run here")
     doctor.set_defaults(forks=True, launcher="auto", device="auto")
     return root
