@@ -1,9 +1,5 @@
 """An adapter for `qfsdp-toy`, whose releases test_bisect.py makes."""
 
-import os
-import time
-from pathlib import Path
-
 from qfsdp_matrix import Adapter, Recipe, Unsupported
 
 
@@ -15,9 +11,6 @@ class Versioned(Adapter):
     def quantize_before_shard(self, model, recipe, calibrate):
         import qfsdp_toy
 
-        if marker := os.environ.get("QFSDP_TOY_STALL"):
-            Path(marker).touch()
-            time.sleep(600)
         if qfsdp_toy.REFUSAL:
             raise Unsupported(qfsdp_toy.REFUSAL)
         return model

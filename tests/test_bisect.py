@@ -5,19 +5,22 @@ import os
 import signal
 import socket
 import subprocess
-import time
+import sys
 import zipfile
+from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 import pytest
+from packaging.version import Version
 
-from product import PROGRAM, program
+from product import made_up
 from qfsdp_matrix.errors import UsageError
-from qfsdp_matrix.releases import distributions, pip
+from qfsdp_matrix.releases import children, distributions, pip
 from qfsdp_matrix.releases.cache import Cache
 from qfsdp_matrix.releases.search import Change, alike, first_change
+from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Outcome
 
 CELL = "versioned/float/fsdp2/before/base/w2/forward"
@@ -142,41 +145,102 @@ def test_the_cache_holds_what_the_environment_lacks_and_only_whole_installs(inde
         assert (again, said) == (folder, [])
 
 
-def test_a_search_names_the_range_and_the_further_change(index, tmp_path):
+def test_another_torch_has_its_dependencies_beside_it(index):
+    wheel(index, "torch", "0.1", needs=["numpy"])
+    wheel(index, "numpy", "0.1")
+    with Cache().packages([distributions.revision("torch", "0.1")]) as folder:
+        assert {d.name for d in metadata.distributions(path=[str(folder)])} == {"torch", "numpy"}
+    installed = metadata.version("torch").partition("+")[0]
+    with Cache().packages([distributions.revision("torch", installed)]) as folder:
+        assert folder is None
+
+
+def test_a_search_runs_the_cell_on_each_release(index, cli, tmp_path, monkeypatch):
     wheel(index, "torch", "0.1")
-    wheel(index, "qfsdp_toy", "1.0", "REFUSAL = 'never'")
-    wheel(index, "qfsdp_toy", "1.1", "REFUSAL = 'never'", needs=["torch<1"])
-    wheel(index, "qfsdp_toy", "1.2", "raise OSError('no kernels')")
-    wheel(index, "qfsdp_toy", "1.3rc1", "REFUSAL = ''")
-    wheel(index, "qfsdp_toy", "1.3", "REFUSAL = 'not yet'")
-    wheel(index, "qfsdp_toy", "1.10", "REFUSAL = 'no more'")
+    wheel(index, "qfsdp_toy", "1.0", "REFUSAL = 'not yet'")
+    wheel(index, "qfsdp_toy", "1.1", "REFUSAL = ''", needs=["torch<1"])
+    wheel(index, "qfsdp_toy", "1.2", "REFUSAL = ''")
     (tmp_path / "qfsdp_toy.py").write_text("REFUSAL = 'a checkout in the working directory'")
-    out = program("bisect", CELL, "qfsdp-toy", "1.0", "1.10", *OPTIONS, cwd=tmp_path).stdout
+    monkeypatch.chdir(tmp_path)
+    out = cli("bisect", CELL, "qfsdp-toy", "1.0", "1.2", *OPTIONS)
     assert "skipped: 1.1 cannot be installed" in out and "depends on torch<1" in out
-    assert "skipped: 1.2 cannot be imported: OSError: no kernels" in out
-    before, after, span, further, _, last = out.splitlines()[-6:]
-    assert before.startswith("Before, in 1.0: unsupported") and before.endswith("never")
-    assert after.startswith("After, in 1.3: unsupported") and after.endswith("not yet")
-    assert "range 1.1 to 1.3" in span
-    assert "further change by 1.10" in further and further.endswith("no more")
-    assert last == "qfsdp-toy==1.3"
+    before, after, span, last = out.splitlines()[-4:]
+    assert before == "Before, in 1.0: unsupported: Unsupported: not yet"
+    assert after == "After, in 1.2: pass"
+    assert "range 1.1 to 1.2" in span
+    assert last == "qfsdp-toy==1.2"
 
 
-def test_an_interrupted_search_leaves_no_process(index, tmp_path, monkeypatch):
-    for version in ("1.0", "1.1"):
-        wheel(index, "qfsdp_toy", version, "REFUSAL = ''")
-    monkeypatch.setenv("QFSDP_TOY_STALL", str(marker := tmp_path / "stalled"))
-    with subprocess.Popen([*PROGRAM, "bisect", CELL, "qfsdp-toy", "1.0", "1.1", *OPTIONS]) as main:
-        try:
-            while not marker.exists():
-                assert main.poll() is None
-                time.sleep(0.05)
-            family = psutil.Process(main.pid).children(recursive=True)
-        finally:
-            main.send_signal(signal.SIGINT)
-    assert main.returncode == 130 and len(family) > 2
-    alive = psutil.wait_procs(family, timeout=0.5)[1]
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+@pytest.fixture
+def scripted(index, cli, monkeypatch):
+    """Searches releases whose outcomes are given, since a real run takes several seconds."""
+
+    def bisect(cells, *options, code=0, used=()):
+        def run(arguments, version):
+            bisect.arguments = arguments
+            packages = {"qfsdp_toy": dict(used).get(version, version)}
+            made_up(Path(arguments[-1], files.NAME), {CELL: cells[version]}, packages=packages)
+
+        listing = pip.Listing(sorted(map(Version, cells)), "")
+        monkeypatch.setattr(pip, "releases", lambda name: listing)
+        monkeypatch.setattr(Cache, "packages", lambda _, one: nullcontext(str(one[0].version)))
+        monkeypatch.setattr(children, "program", run)
+        old, *_, new = cells
+        return cli("bisect", CELL, "qfsdp-toy", old, new, *OPTIONS, *options, code=code)
+
+    return bisect
+
+
+def test_releases_without_a_verdict_make_a_range_and_a_third_outcome_is_named(scripted):
+    lazily = 'File "qfsdp_toy/__init__.py", line 1, in <module>'
+    cells = {
+        "1.0": "pass",
+        "1.1": {"status": "error", "stage": "import", "message": "OSError: no kernels"},
+        "1.2": {"status": "error", "stage": "reference", "traceback": lazily},
+        "1.3": "untested",
+        "1.4": "harness_error",
+        "1.5": "wrong",
+        "1.6rc1": "wrong",
+        "1.6": "wrong",
+        "1.10": {"status": "error", "message": "KeyError: scale"},
+    }
+    out = scripted(cells, used={"1.5": "0.9"})
+    assert "skipped: 1.1 cannot be imported: OSError: no kernels" in out
+    assert "skipped: 1.5 was not used: the run found 0.9" in out
+    assert "range 1.1 to 1.6, since 1.1, 1.2, 1.3, 1.4, 1.5 could not be tested" in out
+    assert "further change by 1.10: error: KeyError: scale" in out
+    assert out.endswith("\nqfsdp-toy==1.6\n")
+
+
+def test_ends_that_agree_or_do_not_run_stop_the_search(scripted):
+    out = scripted({"1.0": "pass", "1.1": "wrong", "1.2": "pass"}, "--seed", 0, code=1)
+    assert "Both ends agree" in out and "1.1" not in out
+    assert {"--seed=0", "--device=cpu", f"--adapter={ADAPTER}"} < set(scripted.arguments)
+    assert "give another NEW" in scripted({"1.0": "pass", "1.1": "untested"}, code=2)
+
+
+def test_an_interruption_ends_even_a_grandchild_in_another_group(tmp_path):
+    (tmp_path / "parent.py").write_text(
+        "import os, signal, subprocess, sys, time\n"
+        "null = subprocess.DEVNULL\n"
+        "sleeper = subprocess.Popen(['sleep', '60'], process_group=0, stdout=null, stderr=null)\n"
+        "with open(sys.argv[1], 'w') as file: file.write(str(sleeper.pid))\n"
+        "os.kill(os.getppid(), signal.SIGTERM)\n"
+        "time.sleep(60)\n"
+    )
+    call = "c.interrupt_on_signals(); c.python('parent', sys.argv[1])"
+    script = f"import sys; from qfsdp_matrix.releases import children as c; {call}"
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "pid"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        timeout=30,
+    )
+    assert b"KeyboardInterrupt" in done.stderr
+    with suppress(psutil.NoSuchProcess):
+        sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
+        psutil.wait_procs([sleeper], timeout=0.3)
+        assert sleeper.status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize(

@@ -107,4 +107,4 @@ def install(
     arguments: Sequence[str], target: Path, scratch: Path, variables: Mapping[str, str]
 ) -> None:
     """Just these. With --target pip ignores the environment, and would fetch torch again."""
-    _install(["--no-deps", "--no-compile", "--target", target, *arguments], scratch, variables)
+    _install(["--no-deps", "--target", target, *arguments], scratch, variables)
