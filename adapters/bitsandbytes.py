@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe, Unsupported
 
 if TYPE_CHECKING:
     from torch import nn
+
+# The magnitude above which an input's column is computed in float. 0 turns that off.
+_THRESHOLDS = {"int8": 0.0, "int8_outliers": 6.0}
+# The format, double quantization, and the dtype that holds the codes.
+_FOUR_BITS = {
+    "nf4": ("nf4", False, "uint8"),
+    "nf4_bf16_storage": ("nf4", False, "bfloat16"),
+    "nf4_double_quant": ("nf4", True, "uint8"),
+    "fp4": ("fp4", False, "uint8"),
+    "qlora": ("nf4", True, "bfloat16"),
+}
 
 
 def _quantized(linear: nn.Linear, recipe: Recipe) -> nn.Module:
@@ -17,15 +29,17 @@ def _quantized(linear: nn.Linear, recipe: Recipe) -> nn.Module:
     dtype = getattr(torch, recipe.dtype)
     shape = linear.in_features, linear.out_features, linear.bias is not None
     layer: nn.Linear
-    if recipe.name == "int8":
-        layer = bnb.nn.Linear8bitLt(*shape, has_fp16_weights=False)
+    if recipe.name in _THRESHOLDS:
+        threshold = _THRESHOLDS[recipe.name]
+        layer = bnb.nn.Linear8bitLt(*shape, has_fp16_weights=False, threshold=threshold)
     else:
+        kind, double, storage = _FOUR_BITS[recipe.name]
         layer = bnb.nn.Linear4bit(
             *shape,
             compute_dtype=dtype,
-            quant_type="fp4" if recipe.name == "fp4" else "nf4",
-            compress_statistics=recipe.name == "nf4_double_quant",
-            quant_storage=torch.bfloat16 if recipe.name == "nf4_bf16_storage" else torch.uint8,
+            quant_type=kind,
+            compress_statistics=double,
+            quant_storage=getattr(torch, storage),
         )
     for parameter in layer.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -43,6 +57,15 @@ class Bitsandbytes(Adapter):
         Recipe("nf4_bf16_storage", weight="packed", dtype="bfloat16"),
         Recipe("nf4_double_quant", weight="packed"),
         Recipe("fp4", weight="packed"),
+        Recipe("qlora", weight="packed", dtype="bfloat16"),
+        Recipe("int8_outliers", weight="packed"),
+        Recipe(
+            "adamw_8bit",
+            trainable=True,
+            quantizes=False,
+            weight="float",
+            optimizer_state=True,
+        ),
     )
 
     def quantize_before_shard(
@@ -50,6 +73,8 @@ class Bitsandbytes(Adapter):
     ) -> nn.Module:
         from torch import nn
 
+        if recipe.optimizer_state:
+            return model
         if isinstance(model, nn.Linear):
             return _quantized(model, recipe)
         for name, child in model.named_children():
@@ -59,7 +84,45 @@ class Bitsandbytes(Adapter):
     def quantize_after_shard(
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
     ) -> nn.Module:
+        if recipe.optimizer_state:
+            return model
         raise Unsupported(
             "bitsandbytes quantizes whole weights as they are loaded, and documents no way to"
             " quantize a sharded model"
         )
+
+    def quantization_config(self, recipe: Recipe) -> Any:
+        if recipe.optimizer_state:
+            return None
+        from transformers import BitsAndBytesConfig
+
+        if recipe.name in _THRESHOLDS:
+            threshold = _THRESHOLDS[recipe.name]
+            return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=threshold)
+        kind, double, storage = _FOUR_BITS[recipe.name]
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_compute_dtype=recipe.dtype,
+            bnb_4bit_quant_type=kind,
+            bnb_4bit_use_double_quant=double,
+            bnb_4bit_quant_storage=storage,
+        )
+
+    def recipe_of(self, saved: Mapping[str, Any]) -> str | None:
+        if saved.get("load_in_8bit"):
+            return "int8_outliers" if saved.get("llm_int8_threshold", 6.0) else "int8"
+        if not saved.get("load_in_4bit"):
+            return None
+        form = (
+            saved.get("bnb_4bit_quant_type", "fp4"),
+            saved.get("bnb_4bit_use_double_quant", False),
+            saved.get("bnb_4bit_quant_storage", "uint8"),
+        )
+        return next((name for name, known in _FOUR_BITS.items() if known == form), None)
+
+    def optimizer(self, kind: str, recipe: Recipe) -> Callable[..., Any]:
+        if recipe.optimizer_state and kind == "AdamW":
+            import bitsandbytes as bnb
+
+            return bnb.optim.AdamW8bit  # type: ignore[no-any-return]
+        return super().optimizer(kind, recipe)

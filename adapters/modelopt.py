@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
 
@@ -20,14 +20,27 @@ _CONFIGS = {
     "int8_compressed": "INT8_DEFAULT_CFG",
     "int4_compressed": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG",
     "fp8_compressed": "FP8_DEFAULT_CFG",
+    "fp8_per_channel": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+    "fp8_blockwise": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+    "mxfp8": "MXFP8_DEFAULT_CFG",
+    "mxfp4": "MXFP4_DEFAULT_CFG",
+    "w4a8_awq": "W4A8_AWQ_BETA_CFG",
 }
+# These run only on a GPU, through an extension. From 8.9 on, NVFP4 has a Triton kernel instead.
+_NVCC_BELOW = {"nvfp4": (8, 9), "mxfp8": (99, 0), "mxfp4": (99, 0)}
 
 
 def _recipe(name: str) -> Recipe:
     if name.endswith("_compressed"):
         return Recipe(name, weight="packed")
-    gpu = (8, 0) if name == "nvfp4" else None
-    return Recipe(name, trainable=True, saves_memory=False, weight="float", cuda_capability=gpu)
+    return Recipe(
+        name,
+        trainable=True,
+        saves_memory=False,
+        weight="float",
+        cuda_capability=(8, 0) if name in _NVCC_BELOW else None,
+        nvcc_below=_NVCC_BELOW.get(name),
+    )
 
 
 def _set_parallel_state(model: nn.Module) -> None:
@@ -74,3 +87,14 @@ class Modelopt(Adapter):
         return model
 
     quantize_after_shard = quantize_before_shard
+
+    def structure(self, model: nn.Module, recipe: Recipe) -> Any:
+        import modelopt.torch.opt as mto
+
+        return mto.modelopt_state(model)
+
+    def restore(self, model: nn.Module, recipe: Recipe, structure: Any) -> nn.Module:
+        import modelopt.torch.opt as mto
+
+        restored: nn.Module = mto.restore_from_modelopt_state(model, structure)
+        return restored

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
 
@@ -10,11 +11,14 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+def _kind(recipe: Recipe) -> Literal["int8", "fp8"]:
+    return "fp8" if recipe.name.startswith("fp8") else "int8"
+
+
 def _quantize(model: nn.Module, recipe: Recipe, for_fsdp1: bool) -> nn.Module:
     from qfsdp_matrix.native import quantize_
 
-    kind: Literal["int8", "fp8"] = "fp8" if recipe.name.startswith("fp8") else "int8"
-    quantize_(model, kind, training=recipe.trainable, for_fsdp1=for_fsdp1)
+    quantize_(model, _kind(recipe), training=recipe.trainable, for_fsdp1=for_fsdp1)
     return model
 
 
@@ -39,3 +43,13 @@ class Native(Adapter):
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
     ) -> nn.Module:
         return _quantize(model, recipe, for_fsdp1=True)
+
+    def quantization_config(self, recipe: Recipe) -> Any:
+        if recipe.trainable:
+            return None
+        from qfsdp_matrix.native.hugging_face import NativeConfig
+
+        return NativeConfig(_kind(recipe))
+
+    def recipe_of(self, saved: Mapping[str, Any]) -> str | None:
+        return saved.get("kind") if saved.get("quant_method") == "qfsdp_native" else None

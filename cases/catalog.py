@@ -1,17 +1,21 @@
 """The kit as the core sees it."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 
 from qfsdp_matrix import Recipe
-from qfsdp_matrix.suite import Case, ModelSpec, Needs, Placement, Roles, Suite, UsageError
+from qfsdp_matrix.suite import Case, ModelSpec, Needs, Outcome, Placement, Roles, Suite, UsageError
 
 from .kit.check import Check
-from .kit.checks import CHECKS
+from .kit.checks import CHECKS, resume
 from .kit.op_checks import OP_CHECKS
 from .kit.ops import DISPATCH
 from .kit.scenarios import MODEL
+from .profiles import scenarios_of
 from .scenarios import SCENARIOS
+from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
 from .trials import KitTrial
 
@@ -31,14 +35,28 @@ def _op_needs(name: str, check: Check) -> Needs:
     return Needs(check.launches, grouped, applies=lambda recipe: recipe.weight in weights)
 
 
-def _placement(names: Sequence[str]) -> Placement:
-    parts = [SCENARIOS[name] for name in names]
-    for (a, one), (b, other) in combinations(zip(names, parts, strict=True), 2):
-        if both := [thing for thing in one.sets if thing in other.sets]:
+def _refuse_conflicts(names: Sequence[str]) -> None:
+    if accelerate.NAME in names:
+        if others := sorted({*names} - {accelerate.NAME, *accelerate.COMBINES_WITH}):
+            raise UsageError(
+                f"the scenarios accelerate and {others[0]} cannot combine:"
+                f" accelerate takes {', '.join(accelerate.COMBINES_WITH)}"
+            )
+    elif "prequantized" in names:
+        raise UsageError("prequantized loads through transformers: use accelerate+prequantized")
+    for a, b in combinations(names, 2):
+        if both := [thing for thing in SCENARIOS[a].sets if thing in SCENARIOS[b].sets]:
             raise UsageError(f"the scenarios {a} and {b} cannot combine: both set {both[0]}")
 
-    def applies(case: Case, recipe: Recipe, own: bool) -> bool:
+
+def _placement(names: Sequence[str]) -> Placement:
+    _refuse_conflicts(names)
+    parts, accelerated = [SCENARIOS[name] for name in names], accelerate.NAME in names
+
+    def applies(case: Case, recipe: Recipe, own: ModelSpec | None) -> bool:
         stores = recipe.quantizes and not recipe.trainable and recipe.weight != "float"
+        if own and not own_model.takes(own, case, accelerated):
+            return False
         return all(
             part.only_fsdp in (None, case.fsdp)
             and part.only_order in (None, case.order)
@@ -48,7 +66,27 @@ def _placement(names: Sequence[str]) -> Placement:
             for part in parts
         )
 
-    return Placement(max((part.world_size or 0 for part in parts), default=0) or None, applies)
+    placement = Placement(
+        max((part.world_size or 0 for part in parts), default=0) or None,
+        applies,
+        cpu_collectives=any(part.cpu_collectives for part in parts),
+    )
+    if not accelerated:
+        return placement
+    return replace(
+        placement,
+        packages=accelerate.PACKAGES,
+        modules=(f"{__package__}.stacks.accelerated", "transformers.models.llama.modeling_llama"),
+        cpu_workaround=accelerate.ON_A_CPU,
+    )
+
+
+def _whose_on_any_machine(case: Case, control: Outcome) -> str | None:
+    if re.search("uniform (original parameter )?dtype", control.message):
+        return "torch"  # both generations refuse several float dtypes in one unit
+    if accelerate.NAME in case.scenarios and control.cause == resume.NOT_LOADED:
+        return "peft"  # it goes by the names of the parameters
+    return None
 
 
 def _preload_model(model: ModelSpec) -> None:
@@ -60,11 +98,13 @@ CATALOG = Suite(
     version=2,
     roles=Roles(control="control", scenario="base"),
     scenarios=tuple(SCENARIOS),
-    default_scenarios=("base", "shardable"),
+    profile=scenarios_of,
+    packages={accelerate.NAME: accelerate.PACKAGES},
     placement=_placement,
     checks={name: _needs(check) for name, check in CHECKS.items()},
     ops={name: _op_needs(name, check) for name, check in OP_CHECKS.items()},
     trial=KitTrial,
+    whose_on_any_machine=_whose_on_any_machine,
     smoke_check="backward",
     rehearsed_checks=("optimizer", "memory", "checkpoint"),
     rehearsed_scenarios=("compile",),

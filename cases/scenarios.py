@@ -1,12 +1,17 @@
-"""Every scenario, in the order in which they are applied: the kit's, then the stacks'."""
+"""Every scenario, in the order in which they are applied."""
 
 from collections.abc import Sequence
 
 from .kit import scenarios
 from .kit.setups import Setup
-from .stacks import shardable
+from .stacks import accelerate_scenario, shardable
 
-SCENARIOS = scenarios.SCENARIOS | {"shardable": shardable.SCENARIO}
+SCENARIOS = {
+    **scenarios.SCENARIOS,
+    **accelerate_scenario.SCENARIOS,
+    "mixed_dtypes": scenarios.MIXED_DTYPES,
+    "shardable": shardable.SCENARIO,
+}
 
 
 def apply(names: Sequence[str], setup: Setup) -> Setup:

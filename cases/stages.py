@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from qfsdp_matrix.suite import Announce, SubjectError
 
 from .kit import fidelity, storage, tensors, weights
+from .kit.setups import HarnessFault
 
 _PROBES = {module.__file__ for module in (fidelity, storage, tensors, weights)}
 
@@ -34,7 +35,7 @@ class Stages:
             self.enter(stage, shared)
         try:
             yield
-        except SubjectError:
+        except (SubjectError, HarnessFault):
             raise
         except BaseException as error:
             if _raised_by_a_probe(error):

@@ -20,6 +20,7 @@ from .kit.checks import CHECKS
 from .kit.op_checks import OP_CHECKS
 from .kit.setups import Setup
 from .kit.verdict import Verdict
+from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
 from .stages import Stages
 
@@ -41,6 +42,9 @@ class KitTrial:
         self, job: Job, rank: int, adapter: Adapter, recipe: Recipe, device: Any, announce: Announce
     ) -> None:
         self._job, self._rank, self._device = job, rank, device
+        self._parts = {name: scenarios.SCENARIOS[name] for name in job.case.scenarios}
+        for part in self._parts.values():
+            recipe = replace(recipe, dtype=part.dtype or recipe.dtype)
         self._adapter, self._recipe = adapter, recipe
         self._stages = Stages(announce)
         self._checks = OP_CHECKS if job.case.is_op else CHECKS
@@ -48,6 +52,8 @@ class KitTrial:
 
     def prepare(self, check: str) -> None:
         self._stages.enter("reference")
+        if self._cannot_be_saved:
+            return
         file = self._shared_reference(self._checks[check])
         if file is None:
             self._expected[check] = self._expect(check)
@@ -62,6 +68,9 @@ class KitTrial:
     def run(self, check: str) -> Outcome:
         self._stages.enter(check)
         setup, verdict = self._setup, Verdict()
+        if self._cannot_be_saved:
+            reason = "the adapter has no quantization_config, so transformers cannot save the model"
+            return Outcome(status="untested", message=reason)
         file = self._shared_reference(self._checks[check])
         reference = torch.load(file, weights_only=False) if file else self._expected.pop(check)
         if reference.rounding:
@@ -79,6 +88,14 @@ class KitTrial:
             reason = f"it runs, but no mixed-precision reference does: {reference.failure}"
             return Outcome(status="untested", message=reason)
         return _outcome(verdict)
+
+    def setup_for(self, check: str) -> Setup:
+        return replace(self._setup, gradients=self._checks[check].gradients)
+
+    @property
+    def _cannot_be_saved(self) -> bool:
+        setup = self._setup
+        return setup.prequantized and setup.library.quantizes and setup.library.config() is None
 
     @cached_property
     def _setup(self) -> Setup:
@@ -98,20 +115,22 @@ class KitTrial:
         setup = replace(setup, fsdp=fsdp, order=case.order, world_size=case.world_size)
         if job.model:
             with setup.under_test():
-                setup = replace(setup, model=own_model.blueprint(job.model))
+                setup = own_model.modify(setup, job.model, accelerate.NAME in case.scenarios)
         return scenarios.apply(case.scenarios, setup)
 
     def _expect(self, check: str) -> _Reference:
-        expect = self._checks[check].expect
+        expect, setup = self._checks[check].expect, self.setup_for(check)
         try:
             with self._stages.under_test():
-                return _Reference(expect(self._setup), building.rounding(self._setup))
+                return _Reference(expect(setup), building.rounding(setup))
         except SubjectError as error:
-            if not self._setup.param_dtype:
+            if not setup.param_dtype:
                 raise
             failure = repr(error.__cause__)
-        floats = replace(self._setup.library, quantize=lambda model, calibrate: model)
-        return _Reference(expect(replace(self._setup, library=floats)), failure=failure)
+        floats = replace(
+            setup.library, quantize=lambda model, calibrate: model, config=lambda: None
+        )
+        return _Reference(expect(replace(setup, library=floats)), failure=failure)
 
     def _shared_reference(self, check: Check) -> Path | None:
         """The file in which rank 0 leaves the reference, for its peers and for like cases."""
@@ -125,8 +144,9 @@ class KitTrial:
             check.expect.__module__,
             setup.model.name,
             setup.sources,
-            setup.adjust_reference.__qualname__,
-            setup.param_dtype and (setup.param_dtype, setup.order),
+            [name for name, part in self._parts.items() if part.own_reference],
+            setup.param_dtype
+            and (setup.param_dtype, setup.order, setup.own_adapters and setup.fsdp),
             check.gradients and setup.fsdp == "fsdp2",
             libraries.has_fsdp1_call(self._adapter) and setup.fsdp == "fsdp1",
         )

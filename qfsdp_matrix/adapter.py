@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -30,7 +30,7 @@ class Recipe:
     saves_memory: bool = True
     """The library claims that the weights take fewer bytes than float ones."""
     quantizes: bool = True
-    """False only for a control, whose output should equal the float model's."""
+    """False where the output should equal the float model's: a control, or an optimizer."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The dtype of the float model that the adapter is given."""
     weight: Literal["tensor", "packed", "float"] = "tensor"
@@ -41,6 +41,12 @@ class Recipe:
     """The oldest GPU that the recipe runs on. None means that it needs no GPU."""
     packages: tuple[str, ...] = ()
     """Requirements beyond the adapter's own, such as `mslk` or `torchao>=0.15`."""
+    optimizer_state: bool = False
+    """It quantizes the state of AdamW, so `memory` counts that too."""
+    emulated_below: tuple[int, int] | None = None
+    """On older GPUs and on the CPU the adapter emulates the kernels, and the cells say so."""
+    nvcc_below: tuple[int, int] | None = None
+    """On older GPUs the library compiles its kernels as it runs."""
 
 
 class Adapter(ABC):
@@ -52,6 +58,8 @@ class Adapter(ABC):
     """Distributions that must be installed. Their versions are recorded with the results."""
     modules: tuple[str, ...] = ()
     """The library's modules, imported once before the ranks are forked."""
+    on_request: bool = False
+    """Only `full` runs it without being asked by name."""
 
     @abstractmethod
     def quantize_before_shard(
@@ -83,6 +91,22 @@ class Adapter(ABC):
         if type(weight).dequantize is torch.Tensor.dequantize:
             return None
         return weight.dequantize()
+
+    def quantization_config(self, recipe: Recipe) -> Any:
+        """What `from_pretrained` takes for the recipe. With None, the loaded model is quantized."""
+        return None
+
+    def recipe_of(self, saved: Mapping[str, Any]) -> str | None:
+        """The recipe, if any, of a checkpoint whose config.json has this `quantization_config`."""
+        return None
+
+    def structure(self, model: nn.Module, recipe: Recipe) -> Any:
+        """What the library tells users to save beside the state dict, for `restore`."""
+        return None
+
+    def restore(self, model: nn.Module, recipe: Recipe, structure: Any) -> nn.Module:
+        """Ready a float model for a checkpoint. Where `structure` is None, it is quantized."""
+        raise NotImplementedError("an adapter that has `structure` needs `restore`")
 
     def after_step(self, model: nn.Module, recipe: Recipe) -> None:  # noqa: B027
         """What the library tells users to call after each step of the optimizer."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from qfsdp_matrix.commands import arguments
-from qfsdp_matrix.errors import RunStopped, UsageError
+from qfsdp_matrix.errors import RunStopped, UsageError, moved_in_torch
 
 
 def _start_nursery(args: argparse.Namespace) -> None:
@@ -37,5 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, RunStopped, OSError) as error:
         print(f"qfsdp-matrix: {error}", file=sys.stderr)
         return 1 if isinstance(error, RunStopped) else 2
+    except (ImportError, AttributeError) as error:
+        if not (reason := moved_in_torch(error)):
+            raise
+        print(f"qfsdp-matrix: harness_error: {reason}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130

@@ -22,6 +22,8 @@ class ModelSpec:
     layers: int | None = None
     packages: tuple[str, ...] = ()
     """Distributions whose versions are recorded with the results."""
+    quantization: Mapping[str, Any] | None = None
+    """How it was saved, if it is already quantized."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,15 @@ class Placement:
 
     world_size: int | None
     """The number of ranks, where the scenario is about it."""
-    applies: Callable[[Case, Recipe, bool], bool]
-    """Also takes whether the model is the user's own."""
+    applies: Callable[[Case, Recipe, ModelSpec | None], bool]
+    packages: tuple[str, ...] = ()
+    """Distributions that it needs. Their versions are recorded with the results."""
+    modules: tuple[str, ...] = ()
+    """To import before ranks are forked. Cases that differ in these do not share a parent."""
+    cpu_collectives: bool = False
+    """Even on GPUs, the process group must carry tensors that are on the CPU."""
+    cpu_workaround: str = ""
+    """What is done to make it run on a CPU. Its cells record that."""
 
 
 class SubjectError(Exception):
@@ -91,14 +100,18 @@ class Suite:
     """Goes up when a model, an input or a figure changes, so that figures are not comparable."""
     roles: Roles
     scenarios: Sequence[str]
-    default_scenarios: Sequence[str]
-    """Those of the default profile."""
+    profile: Callable[[str, str], Sequence[str]]
+    """A profile's scenarios for `BACKEND/RECIPE` or, for `any`, all that a pattern may match."""
+    packages: Mapping[str, tuple[str, ...]]
+    """What each scenario needs, if it needs anything."""
     placement: Callable[[Sequence[str]], Placement]
     """Takes the scenarios to combine, and raises UsageError if they conflict."""
     checks: Mapping[str, Needs]
     ops: Mapping[str, Needs]
     trial: Callable[[Job, int, Adapter, Recipe, Any, Announce], Trial]
     """Takes the job, the rank, the adapter, its recipe, the device and the way to report stages."""
+    whose_on_any_machine: Callable[[Case, Outcome], str | None]
+    """For a failure of the control that has nothing to do with the device: whose it is."""
     smoke_check: str
     """The check that tells soonest whether ranks can train together."""
     rehearsed_checks: tuple[str, ...]
@@ -116,6 +129,9 @@ class Suite:
 
     def needs(self, case: Case, name: str) -> Needs:
         return (self.ops if case.is_op else self.checks)[name]
+
+    def placement_of(self, case: Case) -> Placement:
+        return self.placement(case.scenarios)
 
     def launches(self, case: Case, name: str) -> tuple[int, ...]:
         return self.needs(case, name).launches(case.world_size or 1)

@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from product import ROOT, made_up
 from qfsdp_matrix.report.formats import write
+from qfsdp_matrix.results import files
 
 NF4 = "bitsandbytes/nf4/fsdp2/before"
 LOST = f"{NF4}/base/w2/checkpoint"
@@ -23,8 +24,8 @@ def browser():
         yield playwright.chromium.launch(executable_path=path)
 
 
-def report(folder, *files):
-    return write([files.load(file) for file in files], "html", folder).as_uri()
+def report(folder, *paths):
+    return write([files.load(path) for path in paths], "html", folder).as_uri()
 
 
 @pytest.fixture(scope="module")

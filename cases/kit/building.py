@@ -1,5 +1,6 @@
 """Builds the models that the checks compare. Every call gives a new one."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -15,14 +16,14 @@ from .subjects import Subject
 from .verdict import distance
 
 
-def float_model(setup: Setup, other_weights: bool = False) -> Subject:
+def _given(setup: Setup, seed: int, other_weights: bool) -> Subject:
     """The model as the library is given it, with the batches of every rank."""
-    torch.manual_seed(derive_seed(setup.seed, other_weights))
+    torch.manual_seed(seed)
     with setup.under_test():
         model = setup.model.build()
     if other_weights:
         setup.model.disturb(model)
-    if not setup.library.trainable:
+    if not (setup.library.trainable or setup.own_adapters):
         model = add_lora(model)
     for parameter in model.parameters():
         if parameter.is_floating_point():
@@ -31,22 +32,41 @@ def float_model(setup: Setup, other_weights: bool = False) -> Subject:
     return Subject(model.to(setup.device), setup.library, data, setup.sources, setup.library.dtype)
 
 
+def float_model(setup: Setup) -> Subject:
+    seed = derive_seed(setup.seed, False)
+    subject = _given(setup, seed, False)
+    subject.model = setup.load(subject.model, None, seed)
+    return subject
+
+
+def _float_shapes(setup: Setup) -> dict[str, torch.Size]:
+    return {name: p.shape for name, p in float_model(setup).parameters().items()}
+
+
 def reference(setup: Setup, quantize: bool = True) -> Subject:
     """The same recipe on the unsharded model. Build it only while no process group exists."""
-    subject = float_model(setup)
-    shapes = {name: p.shape for name, p in subject.parameters().items()}
+    shapes = _float_shapes(setup) if setup.param_dtype else {}
+    seed = derive_seed(setup.seed, False)
+    subject = _given(setup, seed, False)
     blocks = models.blocks(subject.model)
-    mixed = replace(subject, dtype=setup.dtype, cast=shapes if setup.param_dtype else {})
-    if quantize:
-        # A model that is already sharded calibrates under its mixed-precision policy.
-        calibrating = mixed if setup.order == "after" else subject
-        with setup.under_test("reference", shared=True):
-            torch.manual_seed(setup.seed)
-            mixed.model = setup.library.quantize(subject.model, calibrating.calibrate)
-            setup.adjust_reference(mixed.model)
-    if setup.fsdp == "fsdp2":
-        sum_gradients_like_fsdp2(mixed.model, blocks)
-    return mixed
+    # A model that is already sharded calibrates under its mixed-precision policy.
+    if setup.param_dtype and setup.order == "after":
+        subject.dtype, subject.cast = setup.dtype, shapes
+    with setup.under_test("reference", shared=True):
+        torch.manual_seed(setup.seed)
+        subject.model = setup.load(subject.model, _quantizer(setup, subject, quantize), seed)
+        setup.adjust_reference(subject.model)
+    if setup.param_dtype:
+        subject.dtype, subject.cast = setup.dtype, shapes
+    if setup.gradients and setup.fsdp == "fsdp2":
+        sum_gradients_like_fsdp2(subject.model, blocks)
+    return subject
+
+
+def _quantizer(
+    setup: Setup, subject: Subject, quantize: bool
+) -> Callable[[nn.Module], nn.Module] | None:
+    return (lambda model: setup.library.quantize(model, subject.calibrate)) if quantize else None
 
 
 def rounding(setup: Setup) -> float:
@@ -82,31 +102,36 @@ def sharded(
 
     Other weights come with another seed for the library, as a new process would have.
     """
-    seed = derive_seed(setup.seed, "again") if other_weights or other_seed else setup.seed
+    shapes = _float_shapes(setup) if setup.param_dtype and not setup.fsdp else {}
     loading = setup.rank0_load and not other_weights and quantize
-    subject = float_model(setup, other_weights or (loading and setup.rank != 0))
+    other = other_weights or (loading and setup.rank != 0)
+    seed = derive_seed(setup.seed, other)
+    library_seed = derive_seed(setup.seed, "again") if other_weights or other_seed else setup.seed
+    subject = _given(setup, seed, other)
     subject.sources, subject.is_reference = [setup.source], False
-    shapes = {name: p.shape for name, p in subject.parameters().items()}
     blocks = models.blocks(subject.model)
     standard = quantize and not (other_weights or other_seed)
+    first = quantize and setup.order == "before"
 
-    if quantize and setup.order == "before":
-        with setup.under_test("quantize", standard):
-            torch.manual_seed(seed)
-            subject.model = setup.library.quantize(subject.model, subject.calibrate)
-        if loading and setup.rank == 0:
-            subject.model = setup.loaded.pop()
-        with setup.under_test("shard", standard):
-            setup.after_quantizing(subject.model)
+    with setup.under_test("quantize", standard):
+        torch.manual_seed(library_seed)
+        subject.model = setup.load(subject.model, _quantizer(setup, subject, first), seed)
+    if first and loading and setup.rank == 0:
+        subject.model = setup.loaded.pop()
     with setup.under_test("shard", standard):
-        subject.model = _shard(setup, subject.model, blocks, loading)
-        subject.dtype = setup.dtype
-        subject.cast = shapes if setup.param_dtype and not setup.fsdp else {}
+        if first:
+            setup.after_quantizing(subject.model)
+        if setup.shard:
+            setup.shard(setup, subject)
+        else:
+            subject.model = _shard(setup, subject.model, blocks, loading)
+        if setup.param_dtype:
+            subject.dtype, subject.cast = setup.dtype, shapes
         for step in setup.after_sharding:
             step(subject)
     if quantize and setup.order == "after":
         with setup.under_test("quantize", standard):
-            torch.manual_seed(seed)
+            torch.manual_seed(library_seed)
             subject.model = setup.library.quantize_sharded(subject.model, subject.calibrate)
     return subject
 

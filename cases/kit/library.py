@@ -18,6 +18,11 @@ class Library:
     dequantize: Callable[[Tensor], Tensor | None] = lambda weight: None
     optimizer: Callable[[str], Callable[..., Any]] = lambda kind: getattr(torch.optim, kind)
     after_step: Callable[[nn.Module], None] = lambda model: None
+    config: Callable[[], Any] = lambda: None
+    """Makes the `quantization_config` that transformers takes, if there is one."""
+    structure: Callable[[nn.Module], Any] = lambda model: None
+    """What is saved beside the state dict, if a checkpoint needs more."""
+    restore: Callable[[nn.Module, Any], nn.Module] = lambda model, structure: model
     trainable: bool = False
     saves_memory: bool = True
     quantizes: bool = True
@@ -25,3 +30,4 @@ class Library:
     packed: bool = False
     """The weight is opaque bytes."""
     experts: bool = False
+    optimizer_state: bool = False

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -26,6 +27,12 @@ class Scenario:
     only_order: str | None = None
     only_frozen: bool = False
     """It is for recipes that store frozen quantized weights."""
+    dtype: Literal["bfloat16"] | None = None
+    """Of the float model, in place of the recipe's."""
+    own_reference: bool = False
+    """It changes the reference in a way that the model's name and the dtypes do not show."""
+    cpu_collectives: bool = False
+    """Even on GPUs, the process group must carry tensors that are on the CPU."""
 
 
 MODEL = "the model"
@@ -75,7 +82,7 @@ def _cpu_offload(setup: Setup) -> Setup:
     return _options(setup, offload_policy=fsdp.CPUOffloadPolicy(setup.device.type == "cuda"))
 
 
-def _recompute(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
+def recompute(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
     for name in blocks:
         model.set_submodule(name, torch_private.checkpoint_wrapper(model.get_submodule(name)))
     return model if blocks else torch_private.checkpoint_wrapper(model)
@@ -89,6 +96,49 @@ def _compile(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
             # magnifies. This backend traces all the same, and keeps the bits.
             model.get_submodule(name).compile(backend="aot_eager")
     return model
+
+
+def _with_inductor(model: nn.Module, blocks: list[str], setup: Setup | None = None) -> nn.Module:
+    torch_private.never_fall_back_to_eager()
+    for name in blocks or [""]:
+        model.get_submodule(name).compile()
+    return model
+
+
+def _inductor(setup: Setup) -> Setup:
+    def compile_the_reference(model: nn.Module) -> None:
+        setup.adjust_reference(model)
+        _with_inductor(model, models.blocks(model))
+
+    return replace(_wrapping(setup, _with_inductor), adjust_reference=compile_the_reference)
+
+
+def _in_float32(layer: Any, dtype: torch.dtype) -> None:
+    """It computes in its parameters' dtype, and gives the model's back, as peft's adapters do."""
+    name, _ = next(layer.named_parameters())
+    layer.float()
+    layer.register_forward_pre_hook(lambda _, x: (x[0].to(getattr(layer, name).dtype), *x[1:]))
+    layer.register_forward_hook(lambda _, x, output: output.to(dtype))
+
+
+def _load_mixed(setup: Setup, model: nn.Module, quantize: Any, seed: int) -> nn.Module:
+    model = setup.load(model, quantize, seed)
+    for name, layer in model.named_modules():
+        if ".lora_" in name:
+            layer.float()
+        elif isinstance(layer, LowRank) or (
+            "Norm" in type(layer).__name__ and list(layer.parameters(recurse=False))
+        ):
+            _in_float32(layer, setup.dtype)
+    return model
+
+
+MIXED_DTYPES = Scenario(
+    lambda setup: replace(setup, load=partial(_load_mixed, setup)),
+    dtype="bfloat16",
+    own_reference=True,
+)
+"""To be applied after any scenario that sets `load`."""
 
 
 def _flat_params(setup: Setup) -> Setup:
@@ -135,10 +185,11 @@ SCENARIOS = {
     "rank0_load": Scenario(
         lambda setup: replace(setup, rank0_load=True), fits=lambda ranks: ranks >= 2
     ),
-    "cpu_offload": Scenario(_cpu_offload),
+    "cpu_offload": Scenario(_cpu_offload, cpu_collectives=True),
     "tensor_parallel": Scenario(_tensor_parallel, (MODEL, "the mesh"), world_size=4, fits=_pairs),
-    "recompute": Scenario(lambda setup: _wrapping(setup, _recompute)),
-    "compile": Scenario(lambda setup: _wrapping(setup, _compile)),
+    "recompute": Scenario(lambda setup: _wrapping(setup, recompute)),
+    "compile": Scenario(lambda setup: _wrapping(setup, _compile), sets=("the compiler",)),
+    "inductor": Scenario(_inductor, sets=("the compiler",), own_reference=True),
     "flat_params": Scenario(_flat_params, only_fsdp="fsdp1"),
     "hsdp": Scenario(_hsdp, ("the mesh",), world_size=4, fits=_pairs),
 }

@@ -20,6 +20,10 @@ from .subjects import Subject
 from .verdict import tolerance
 
 
+class HarnessFault(Exception):
+    """Ours, even if it is raised inside `under_test`."""
+
+
 class UnderTest(Protocol):
     """Marks the code inside as the library's or FSDP's, so that its exceptions are not ours.
 
@@ -35,6 +39,16 @@ Wrap = Callable[[nn.Module, list[str], "Setup"], nn.Module]
 """Takes a model and its blocks' names, and returns the model."""
 
 
+Load = Callable[[nn.Module, Callable[[nn.Module], nn.Module] | None, int], nn.Module]
+"""Takes the float model, the way to quantize it if that comes now, and a seed for any adapters."""
+
+
+def _in_place(
+    model: nn.Module, quantize: Callable[[nn.Module], nn.Module] | None, seed: int
+) -> nn.Module:
+    return quantize(model) if quantize else model
+
+
 def _leave(model: nn.Module) -> None:
     pass
 
@@ -43,8 +57,8 @@ def _these_units(model: nn.Module, units: list[nn.Module]) -> Any:
     return partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
 
 
-def _full_state_dict(model: nn.Module) -> Mapping[str, Any]:
-    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+def _full_state_dict(subject: Subject) -> Mapping[str, Any]:
+    return get_model_state_dict(subject.model, options=StateDictOptions(full_state_dict=True))
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,8 @@ class Setup:
     under_test: UnderTest = lambda stage=None, shared=False: nullcontext()
     rounding: float = 0.0
     """See `building.rounding`."""
+    gradients: bool = True
+    """The check compares gradients with the reference's."""
 
     # What scenarios change.
     model: models.Blueprint = models.BASE
@@ -74,8 +90,16 @@ class Setup:
     """Of a 2-D mesh, whose second dimension is a pair of ranks."""
     reordered: bool = False
     """Outputs are summed in another order than the reference's."""
+    own_adapters: bool = False
+    """`load` adds adapters, in place of the kit's."""
+    load: Load = _in_place
+    prequantized: bool = False
+    from_checkpoint: Callable[[nn.Module], nn.Module] | None = None
+    """For a user's model that was saved quantized: gives it, in place of its float stand-in."""
     after_quantizing: Callable[[nn.Module], None] = _leave
     adjust_reference: Callable[[nn.Module], None] = _leave
+    shard: "Callable[[Setup, Subject], None] | None" = None
+    """Shards a subject, in place of the kit's own calls."""
     before_sharding: tuple[Wrap, ...] = ()
     after_sharding: tuple[Callable[[Subject], None], ...] = ()
     fsdp_options: Mapping[str, Any] = field(default_factory=dict)
@@ -84,7 +108,7 @@ class Setup:
     """Layers that are units of their own, beside the blocks."""
     wrap_policy: Callable[[nn.Module, list[nn.Module]], Any] = _these_units
     """For FSDP1. Takes the model and its units."""
-    full_state_dict: Callable[[nn.Module], Mapping[str, Any]] = _full_state_dict
+    full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict
     full_state_on_rank0_only: bool = False
     rank0_load: bool = False
     loaded: list[nn.Module] = field(default_factory=list)

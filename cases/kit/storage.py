@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch.distributed as dist
@@ -52,6 +53,7 @@ def held_bytes(model: nn.Module, before: Storages) -> int:
     return min(counts)
 
 
+@cache
 def _holds_memory(kind: type) -> bool:
     return issubclass(kind, Tensor | UntypedStorage)
 

@@ -1,7 +1,6 @@
 """A model under observation. The checks drive the reference and the sharded model alike."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 
 from .data import Data
+from .drivers import Driver
 from .library import Library
 from .torch_private import clean_name, tree_leaves
 
@@ -23,17 +22,6 @@ def free_root(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-@contextmanager
-def _no_sync(model: nn.Module) -> Iterator[None]:
-    if isinstance(model, FSDPModule):
-        model.set_requires_gradient_sync(False)
-        yield
-        model.set_requires_gradient_sync(True)
-    else:
-        with model.no_sync() if isinstance(model, FSDP1) else nullcontext():
-            yield
 
 
 @dataclass
@@ -48,6 +36,7 @@ class Subject:
     cast: Mapping[str, torch.Size] = field(default_factory=dict)
     """For mixed precision without FSDP: the float model's shapes. Each forward casts floats."""
     is_reference: bool = True
+    driver: Driver = field(default_factory=Driver)
 
     def input(self, source: int, index: object) -> Tensor:
         batch = self.data.batch(source, index)
@@ -94,10 +83,10 @@ class Subject:
         sums: dict[int, tuple[nn.Parameter, Tensor]] = {}
         for source, micro in product(self.sources, range(micro_batches)):
             key = (index, micro) if micro else index
-            with nullcontext() if sync or micro == micro_batches - 1 else _no_sync(self.model):
+            with self.driver.micro_batch(self.model, micro, micro_batches, sync):
                 batch = self.input(source, key)
                 output = self.call(batch.requires_grad_(batch.is_floating_point()))
-                output.backward(self.data.output_gradient(source, key, output))
+                self.driver.backward(output, self.data.output_gradient(source, key, output))
             inputs[source] = None if batch.grad is None else batch.grad.cpu()
             for parameter in self.model.parameters() if self.is_reference else ():
                 if (gradient := parameter.grad) is not None:

@@ -1,5 +1,6 @@
 """Every private torch name that the kit uses. Tested on torch 2.11, 2.13, 2.15 and 2.16."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ def clean_name(name: str) -> str:
 def never_fall_back_to_eager() -> None:
     """Past its limit of recompilations Dynamo runs eagerly, which would pass unseen."""
     import torch._dynamo
+    import torch._inductor.config
 
+    torch._inductor.config.compile_threads = 1  # its workers would outlive a rank that is killed
     torch._dynamo.config.recompile_limit = 256
     torch._dynamo.config.accumulated_recompile_limit = 4096
 
@@ -37,6 +40,12 @@ def fsdp1_gather_buffers(model: nn.Module) -> list[torch.Tensor]:
     """The unsharded buffers, of which FSDP1 keeps the root's after a forward."""
     flats = [getattr(vars(module).get("_handle"), "flat_param", None) for module in model.modules()]
     return [flat._full_param_padded for flat in flats if hasattr(flat, "_full_param_padded")]  # type: ignore[union-attr]
+
+
+def never_offload_gathered(model: nn.Module) -> None:
+    for module in model.modules():
+        if (handle := vars(module).get("_handle")) is not None:
+            handle.to_cpu = nullcontext
 
 
 def wrapper_like(cls: type[torch.Tensor], inner: torch.Tensor) -> Any:

@@ -6,7 +6,7 @@ flips a rounding in the next, and a right model drifts away.
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 
 from . import building, tensors, weights
+from .drivers import tune
 from .setups import Setup
 from .subjects import Subject
 from .verdict import NEGLIGIBLE, Verdict, distance
@@ -62,7 +63,10 @@ def lead(setup: Setup, subject: Subject, lessons: Sequence[Lesson]) -> list[Step
     steps = list(_train(setup, subject, lessons, None))
     after = _random_state(setup.device)
     torch.manual_seed(0)
-    if not torch.equal(after, _random_state(setup.device)):
+    if setup.library.optimizer_state or not torch.equal(after, _random_state(setup.device)):
+        if setup.library.optimizer_state:
+            # A shard's state is rounded in other blocks, so the measure is what rounding costs.
+            setup = with_torch_optimizers(setup)
         again = _train(setup, building.reference(setup), lessons, steps, seed=1, noisy=True)
         for number, (ours, theirs) in enumerate(zip(steps, again, strict=True)):
             pairs = zip(ours.updates(), theirs.updates(), strict=True)
@@ -70,6 +74,11 @@ def lead(setup: Setup, subject: Subject, lessons: Sequence[Lesson]) -> list[Step
             # Setting such weights rounds them again, so a later step's noise reaches them all.
             ours.noise = dict.fromkeys(noise, max(noise.values())) if number else noise
     return steps
+
+
+def with_torch_optimizers(setup: Setup) -> Setup:
+    library = replace(setup.library, optimizer=lambda kind: getattr(torch.optim, kind))
+    return replace(setup, library=library)
 
 
 def follow(
@@ -162,8 +171,8 @@ def _train(
             norm = seen if led else norm
         if lesson.optimizer not in optimizers:
             make = setup.library.optimizer(lesson.optimizer)
-            optimizers[lesson.optimizer] = make(trainable, **options)
-        optimizers[lesson.optimizer].param_groups[0].update(options)
+            optimizers[lesson.optimizer] = subject.driver.optimizer(make, trainable, **options)
+        tune(optimizers[lesson.optimizer], **options)
         optimizers[lesson.optimizer].step()
         setup.library.after_step(subject.model)
         last = weights.read(subject)
@@ -178,11 +187,10 @@ def _norm(subject: Subject, gradients: dict[str, Tensor]) -> float:
 
 def _clip(setup: Setup, subject: Subject, trainable: list[Any], limit: float) -> float:
     """Clip as each FSDP's documentation says, and return the norm that it saw."""
-    if not isinstance(subject.model, FSDP1):
-        norm: Any = torch.nn.utils.clip_grad_norm_(trainable, limit)
+    parallel = "tp" in (setup.mesh_names or ()) and isinstance(subject.model, FSDP1)
+    if not parallel or weights.misfits(subject):
+        norm = subject.driver.clip(subject.model, trainable, limit)
         return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
-    if "tp" not in (setup.mesh_names or ()) or weights.misfits(subject):
-        return float(subject.model.clip_grad_norm_(limit))
     # FSDP1's own call does not know of a tensor-parallel peer, so those users clip by hand.
     total = _norm(subject, weights.gradients(subject))
     torch.nn.utils.clip_grads_with_norm_(trainable, limit, torch.tensor(total))

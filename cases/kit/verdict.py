@@ -43,7 +43,7 @@ def distance(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
 
 @dataclass
 class Verdict:
-    status: Literal["pass", "wrong", "error", "untested"] = "pass"
+    status: Literal["pass", "wrong", "error", "unsupported", "untested"] = "pass"
     cause: str = ""
     message: str = ""
     stage: str | None = None
@@ -63,6 +63,10 @@ class Verdict:
     def error(self, message: str) -> None:
         if self.status != "wrong":
             self.status, self.message = "error", message
+
+    def unsupported(self, reason: str) -> None:
+        if self.status != "wrong":
+            self.status, self.message, self.stage = "unsupported", reason, "reference"
 
     def untested(self, reason: str) -> None:
         if self.status == "pass":

@@ -1,5 +1,7 @@
 """Builds a transformers decoder, encoder or mixture of experts. No remote code runs."""
 
+import copy
+import json
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +27,43 @@ class FloatHead(nn.Module):
         return nn.functional.linear(x, self.weight, self.bias)
 
 
+def with_float_head(model: Any) -> Any:
+    if isinstance(head := model.get_output_embeddings(), nn.Linear):
+        model.set_output_embeddings(FloatHead(head))
+    return model
+
+
+def saved_quantization(name: str) -> dict[str, Any] | None:
+    file = transformers.utils.cached_file(name, "config.json")
+    config = json.loads(Path(file).read_bytes())
+    found = (config.get("text_config") or {}) | config
+    return found.get("quantization_config")  # type: ignore[no-any-return]
+
+
+def _whole_config(name: str) -> Any:
+    return transformers.AutoConfig.from_pretrained(name, **_OPTIONS)
+
+
 def _config(name: str, layers: int | None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(name, **_OPTIONS)
-    if config.is_encoder_decoder or not hasattr(config, "vocab_size"):
+    """Of the float model or, if it also takes images or sound, of its text model."""
+    whole = _whole_config(name)
+    config = copy.deepcopy(getattr(whole, "text_config", None) or whole)
+    if whole.is_encoder_decoder or not hasattr(config, "vocab_size"):
         raise UsageError(
-            f"{config.model_type} models take more than token ids; write a FILE.py:FACTORY for it"
+            f"{whole.model_type} models take more than token ids; write a FILE.py:FACTORY for it"
         )
+    vars(config).pop("quantization_config", None)
     config.use_cache = False
     if layers:
-        if kinds := getattr(config, "layer_types", None):
-            config.layer_types = [kinds[i % len(kinds)] for i in range(layers)]
+        for key, value in list(vars(config).items()):  # such as layer_types
+            if (
+                isinstance(value, list)
+                and "layer" in key
+                and len(value) == config.num_hidden_layers
+            ):
+                is_index = value == list(range(len(value)))
+                repeated = [i if is_index else value[i % len(value)] for i in range(layers)]
+                setattr(config, key, repeated)
         config.num_hidden_layers = layers
     return config
 
@@ -49,10 +78,9 @@ def _auto_class(config: Any) -> Any:
 
 
 def _finished(model: Any) -> nn.Module:
-    if isinstance(head := model.get_output_embeddings(), nn.Linear):
-        model.set_output_embeddings(FloatHead(head))
     if getattr(model, "pooler", None) is not None:
         model.pooler = None  # it feeds only a second output, which the checks do not read
+    model.config.use_cache = False
     return without_dropout(model)
 
 
@@ -61,10 +89,38 @@ def from_config(name: str, layers: int | None) -> nn.Module:
     return _finished(_auto_class(config).from_config(config, dtype=torch.float32, **_OPTIONS))
 
 
-def _pretrained(name: str) -> nn.Module:
-    config = _config(name, None)
-    load = _auto_class(config).from_pretrained
-    return _finished(load(name, config=config, dtype=torch.float32, **_OPTIONS))
+def as_saved(name: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    """The checkpoint's text model, quantized if it was saved so."""
+    whole, config = _whole_config(name), _config(name, None)
+    if type(whole) is type(config):
+        return _finished(
+            _auto_class(config).from_pretrained(name, dtype=dtype, **_OPTIONS, **options)
+        )
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    loaded = load(name, dtype=dtype, **_OPTIONS, **options)
+    with torch.device("meta"):
+        model = _auto_class(config).from_config(config, dtype=dtype, **_OPTIONS)
+    decoder = next(m for m in loaded.modules() if type(m) is type(model.base_model))
+    if model.base_model is model:
+        return _finished(decoder)
+    setattr(model, model.base_model_prefix, decoder)
+    model.set_output_embeddings(loaded.get_output_embeddings())
+    return _finished(model)
+
+
+def _dequantized(name: str) -> nn.Module:
+    """A float model that computes as the checkpoint does: each Linear is read through its calls."""
+    saved, model = as_saved(name), from_config(name, None)
+    theirs = dict(saved.named_parameters(remove_duplicate=False)) | dict(saved.named_buffers())
+    with torch.no_grad():
+        for key, tensor in model.state_dict().items():
+            owner, _, kind = key.rpartition(".")
+            if kind == "weight" and isinstance(model.get_submodule(owner), nn.Linear):
+                layer, basis = saved.get_submodule(owner), torch.eye(tensor.shape[1])
+                tensor.copy_((layer(basis) - layer(torch.zeros_like(basis))).T)
+            else:
+                tensor.copy_(theirs[key])
+    return model
 
 
 def fetch_weights(name: str) -> None:
@@ -74,11 +130,19 @@ def fetch_weights(name: str) -> None:
         raise UsageError(f"{name} has a config and no weights; add --layers N to use random ones")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    _pretrained(name)
+    if saved_quantization(name) is None:
+        as_saved(name)
+    elif not folder.is_dir():  # loading it takes its backend, which only the ranks import
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "pytorch_model*.bin"])
 
 
-def build(name: str, layers: int | None) -> nn.Module:
-    return from_config(name, layers) if layers else _pretrained(name)
+def build(name: str, layers: int | None, quantized: bool) -> nn.Module:
+    """Always a float model."""
+    if layers:
+        return from_config(name, layers)
+    return _dequantized(name) if quantized else as_saved(name)  # type: ignore[no-any-return]
 
 
 def vocabulary(name: str) -> int:

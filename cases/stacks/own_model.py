@@ -4,15 +4,17 @@ import gc
 import importlib.util
 import logging
 from collections.abc import Callable, Collection
-from functools import partial
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from qfsdp_matrix.suite import ModelSpec, UsageError, locators
+from qfsdp_matrix.suite import Case, ModelSpec, UsageError, locators
 
 from ..kit import models
+from ..kit.setups import Setup
 from .dropout import without_dropout
 
 HF = "hf:"
@@ -29,33 +31,55 @@ def locate(text: str | None, layers: int | None) -> ModelSpec | None:
         return ModelSpec(locators.absolute(text), layers)
     if (folder := Path(text.removeprefix(HF)).expanduser()).is_dir():
         text = f"{HF}{folder.resolve()}"
-    return ModelSpec(text, layers, packages=("transformers",))
+    saved = None
+    with suppress(Exception):  # `inspect` says what is wrong with it
+        from . import hugging_face
+
+        saved = hugging_face.saved_quantization(text.removeprefix(HF))
+    return ModelSpec(text, layers, ("transformers",), saved)
 
 
-def blueprint(spec: ModelSpec) -> models.Blueprint:
-    make: Callable[[], nn.Module]
+def takes(spec: ModelSpec, case: Case, accelerated: bool) -> bool:
+    """Only a transformers model goes through accelerate, and a quantized one comes so."""
+    if accelerated and not spec.locator.startswith(HF):
+        return False
+    return spec.quantization is None or case.order == "before"
+
+
+def modify(setup: Setup, spec: ModelSpec, accelerated: bool) -> Setup:
+    setup = replace(setup, model=_blueprint(spec, hide_head=not (accelerated or spec.quantization)))
+    if spec.quantization is None:
+        return setup
+    from . import quantized_checkpoint
+
+    return quantized_checkpoint.modify(setup, spec, spec.locator.removeprefix(HF))
+
+
+def _blueprint(spec: ModelSpec, hide_head: bool) -> models.Blueprint:
     if spec.locator.startswith(HF):
         from . import hugging_face
 
         name = spec.locator.removeprefix(HF)
-        make = partial(hugging_face.build, name, spec.layers)
+
+        def make() -> nn.Module:
+            model = hugging_face.build(name, spec.layers, spec.quantization is not None)
+            return hugging_face.with_float_head(model) if hide_head else model
+
         sample = models.tokens(hugging_face.vocabulary(name))
     else:
         factory = locators.load(spec.locator)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             sample = _like(*_unpack(factory()))
-        make = partial(_made_by, factory)
+
+        def make() -> nn.Module:
+            return without_dropout(_unpack(factory())[0])
 
     def build() -> nn.Module:
         gc.collect()  # hooks and FSDP's state keep the last model in a cycle
         return make()
 
     return models.Blueprint(spec.locator, build, sample, _disturb)
-
-
-def _made_by(factory: Callable[[], object]) -> nn.Module:
-    return without_dropout(_unpack(factory())[0])
 
 
 def _unpack(made: object) -> tuple[nn.Module, Tensor | None]:
@@ -86,6 +110,7 @@ def _like(model: nn.Module, example: Tensor | None) -> Callable[[torch.Generator
 
 @torch.no_grad()
 def _disturb(model: nn.Module) -> None:
+    vars(model)["disturbed"] = True
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.mul_(torch.rand_like(parameter).mul_(0.5).add_(0.5))
@@ -126,7 +151,8 @@ def skeleton(spec: ModelSpec) -> nn.Module:
         from . import hugging_face
 
         with torch.device("meta"):
-            return hugging_face.from_config(spec.locator.removeprefix(HF), spec.layers)
+            model = hugging_face.from_config(spec.locator.removeprefix(HF), spec.layers)
+        return hugging_face.with_float_head(model)  # type: ignore[no-any-return]
     factory = locators.load(spec.locator)
     try:
         with torch.device("meta"):

@@ -18,14 +18,18 @@ def _modify(setup: Setup) -> Setup:
     def prepare(model: nn.Module) -> None:
         shardable.prepare_(model, for_fsdp1=for_fsdp1, storage_dtype=storage_dtype)
 
+    def adjust_reference(model: nn.Module) -> None:
+        shardable.disable_repacking_(model)
+        setup.adjust_reference(model)
+
     return replace(
         setup,
         after_quantizing=prepare,
-        adjust_reference=shardable.disable_repacking_,
-        full_state_dict=shardable.full_state_dict,
+        adjust_reference=adjust_reference,
+        full_state_dict=lambda subject: shardable.full_state_dict(subject.model),
         full_state_on_rank0_only=True,
-        wrap_policy=shardable.wrap_policy if storage_dtype else setup.wrap_policy,
+        wrap_policy=shardable.wrap_policy,
     )
 
 
-SCENARIO = Scenario(_modify, only_order="before", only_frozen=True)
+SCENARIO = Scenario(_modify, only_order="before", only_frozen=True, own_reference=True)

@@ -21,6 +21,7 @@ class Attribution:
     control_for: Callable[[Case], Case]
     explained_by: Callable[[Case, str], Sequence[str]]
     roles: Roles
+    whose_on_any_machine: Callable[[Case, Outcome], str | None] = lambda case, control: None
 
     def cells(self, case: Case, checks: list[str]) -> Iterator[Cell]:
         red = {}
@@ -33,10 +34,10 @@ class Attribution:
         tried = set()
         for check, outcome in red.items():
             outcome, scope = self._own(case, check), ""
-            if outcome.status == "wrong" and not case.is_op:
+            if outcome.status == "wrong" and not (case.is_op or outcome.blame):
                 cause, scope = self._root(case, check)
                 outcome = outcome.model_copy(update={"cause": cause})
-            elif outcome.status in LOUD and symptom(outcome) not in tried:
+            elif outcome.status in LOUD and not outcome.blame and symptom(outcome) not in tried:
                 tried.add(symptom(outcome))  # the case's other checks only repeat it
                 seen = self._without_fsdp(case, check)
                 outcome = outcome.model_copy(update={"without_fsdp": seen})
@@ -48,10 +49,14 @@ class Attribution:
     def _own(self, case: Case, check: str) -> Outcome:
         """The outcome, less what the platform does to a float model too."""
         outcome = self._one(case, check)
-        if outcome.status not in RED or case.backend == self.roles.control:
+        if outcome.status not in RED:
             return outcome
         control = self._one(self.control_for(case), check)
-        if control.status not in RED:
+        if control.status in RED and (whose := self.whose_on_any_machine(case, control)):
+            # No machine would do better, so this is the user's answer.
+            alike = symptom(control) == symptom(outcome)
+            return outcome.model_copy(update={"blame": whose if alike else None})
+        if control.status not in RED or case.backend == self.roles.control:
             return outcome
         how = "the same way"
         if outcome.status == "wrong":

@@ -39,4 +39,12 @@ def main(args: argparse.Namespace) -> int:
                     ranks = min(2, site.max_ranks)
                     outcome = session.try_the_control(worker, ranks)
                     terminal.note(f"  a step on {ranks} ranks: {outcome.status} {outcome.message}")
+        control = session.matrix.backends[session.matrix.suite.roles.control]
+        for scenario, packages in session.matrix.suite.packages.items():
+            reason = obstacle(control, next(iter(control.recipes.values())), env, packages)
+            versions = [f"{name} {env.packages.get(name)}" for name in packages]
+            terminal.note(f"\nthe scenario {scenario}")
+            terminal.note(
+                f"  cannot run: {reason}" if reason else f"  can run: {', '.join(versions)}"
+            )
     return 0

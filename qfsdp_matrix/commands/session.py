@@ -43,8 +43,7 @@ class Session:
             raise UsageError("a process that has used CUDA cannot be forked; use --launcher pool")
         links.start_quiet_tracker()
         self.matrix, self._cluster = matrix, cluster
-        also = matrix.model.packages if matrix.model else ()
-        self.environment = environment.describe(device, matrix.backends.values(), also)
+        self.environment = environment.describe(device, matrix.distributions())
         self.environment.adapters = {
             name: locators.public_name(backend.locator) for name, backend in matrix.given.items()
         }
@@ -74,7 +73,7 @@ class Session:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
             default = 1 if matrix.model else min(max(cores // 2, min(cores, 2)), _MAX_DEFAULT_JOBS)
             self.gpu_sets = [[] for _ in range(execution.jobs or default)]
-        self._observer = Observer(matrix.backends, self.environment)
+        self._observer = Observer(matrix.suite, matrix.backends, self.environment)
 
     def empty_results(self) -> Results:
         selection = self.matrix.selection
@@ -90,6 +89,7 @@ class Session:
             files=self.matrix.file_digests(),
             suite=self.matrix.suite.version,
             roles=self.matrix.suite.roles,
+            packages=self.matrix.packages(),
         )
         return Results(complete=False, environment=self.environment, run=run, cells=[])
 
@@ -103,6 +103,7 @@ class Session:
             self.matrix.control_for,
             lambda case, check: suite.needs(case, check).explained_by,
             suite.roles,
+            suite.whose_on_any_machine,
         )
         for cell in attribution.cells(case, checks):
             if self._cluster:  # a rank knows only its own node's name

@@ -1,8 +1,13 @@
 """A selection, resolved against the installed plug-ins."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+from packaging.requirements import Requirement
 
 from qfsdp_matrix import locators
+from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import digests, plan, plugins
 from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results import ids
@@ -24,10 +29,45 @@ class Matrix:
         self.backends = plugins.installed()
         self.given = plugins.given(selection.adapters, self.backends)
         self.backends |= self.given
-        planner = plan.Planner(self.suite, self.backends, bool(self.model), world_size)
-        whole = planner.plan(replace(selection, backends=selection.backends or tuple(self.given)))
+        planner = plan.Planner(self.suite, self.backends, self.model, world_size)
+        chosen = replace(selection, backends=selection.backends or tuple(self.given))
+        if self.model and self.model.quantization is not None:
+            chosen = self._as_saved(chosen, self.model.quantization)
+        whole = planner.plan(chosen)
         self.digest = ids.digest(plan.cell_ids(whole))
         self.plan = plan.split(whole, *selection.split) if selection.split else whole
+
+    def _as_saved(self, selection: Selection, saved: Mapping[str, Any]) -> Selection:
+        """A checkpoint that is already quantized has one recipe."""
+        for name, backend in self.backends.items():
+            recipe = plugins.recipe_of(backend, saved)
+            if recipe not in backend.recipes:
+                continue
+            if {*selection.backends} - {name} or {*selection.recipes} - {recipe}:
+                raise UsageError(
+                    f"the model is already quantized, as {name}/{recipe}, and can only be tested"
+                    " so. For another recipe, give its float checkpoint"
+                )
+            return replace(selection, backends=(name,), recipes=(recipe,))
+        raise UsageError(
+            f"the model is already quantized with {saved.get('quant_method', 'an unnamed method')},"
+            " in a format that no adapter's recipe has. Give its float checkpoint, or an --adapter"
+            " with `recipe_of`"
+        )
+
+    def packages(self) -> dict[str, list[str]]:
+        """The distributions of each backend and scenario that has any."""
+        needs = {}
+        for name, backend in self.backends.items():
+            own = (package for recipe in backend.recipes.values() for package in recipe.packages)
+            needs[name] = (*backend.packages, *own)
+        needs |= self.suite.packages
+        return {k: sorted({Requirement(p).name for p in v}) for k, v in needs.items() if v}
+
+    def distributions(self) -> list[str]:
+        """All whose versions are recorded with the results."""
+        own = self.model.packages if self.model else ()
+        return [*own, *(name for names in self.packages().values() for name in names)]
 
     def launches(self) -> list[int]:
         """The sizes of the process groups that the plan needs."""

@@ -10,7 +10,7 @@ from qfsdp_matrix.planning.plugins import Backend
 from qfsdp_matrix.planning.settings import MAX_WORLD_SIZE, PROFILES, Selection
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.ids import GENERATIONS, ORDERS, Case
-from qfsdp_matrix.suite import Placement, Suite
+from qfsdp_matrix.suite import ModelSpec, Placement, Suite
 
 Plan = dict[Case, list[str]]
 
@@ -35,7 +35,7 @@ def split(plan: Plan, part: int, parts: int) -> Plan:
 class Planner:
     suite: Suite
     backends: Mapping[str, Backend]
-    own_model: bool = False
+    own_model: ModelSpec | None = None
     world_size: int = 2
     """For the scenarios that do not set one."""
 
@@ -92,24 +92,30 @@ class Planner:
         typed = [name for name in ids.scenarios_in(pattern) if name not in recipes]
         wide = replace(
             selection,
-            profile="full",
+            backends=selection.backends or tuple(self.backends),
             world_sizes=selection.world_sizes or ids.world_sizes_in(pattern),
             scenarios=selection.scenarios or tuple(typed),
         )
         self._validate(wide)
-        every = self._cells(wide)
         pattern = "/".join(self._scenario(n)[0] if n in typed else n for n in pattern.split("/"))
+        # Naming a backend that runs on request asks for it in this profile.
+        asked = replace(selection, backends=wide.backends)
+        for wider in (asked, replace(wide, profile="full"), replace(wide, profile="any")):
+            every = self._cells(wider)
+            if found := [i for i in every if ids.matches(pattern, i)]:
+                return {i: every[i] for i in found}
         if not every:
             raise UsageError(_NOTHING_APPLIES)
-        if not (found := ids.select(pattern, every)):
+        if not (found := ids.select(pattern, cells) or ids.select(pattern, every)):
             raise unknown("id or pattern", pattern, ids.prefixes(every, pattern))
-        if not ids.matches(pattern, found[0]):
-            found = ids.select(pattern, cells) or found
-        return {i: every[i] for i in found}
+        return {i: cells.get(i) or every[i] for i in found}
 
     def _cells(self, selection: Selection) -> dict[str, tuple[Case, str]]:
         cells = {}
-        for name in selection.backends or self.backends:
+        usual = [
+            n for n, b in self.backends.items() if selection.profile == "full" or not b.on_request
+        ]
+        for name in selection.backends or usual:
             recipes = list(self.backends[name].recipes.values())
             if selection.recipes:
                 recipes = [recipe for recipe in recipes if recipe.name in selection.recipes]
@@ -123,8 +129,7 @@ class Planner:
 
     def _candidates(self, backend: str, recipe: Recipe, s: Selection) -> Iterator[tuple[Case, str]]:
         checks = [check for check in self.suite.checks if not s.checks or check in s.checks]
-        profiles = {"full": self.suite.scenarios, "default": self.suite.default_scenarios}
-        usual = profiles.get(s.profile, [self.suite.roles.scenario])
+        usual = self.suite.profile(s.profile, f"{backend}/{recipe.name}")
         for scenario, rules in map(self._scenario, s.scenarios or usual):
             sizes = s.world_sizes or (rules.world_size or self.world_size,)
             for size, fsdp, order in product(sizes, s.fsdp or GENERATIONS, s.orders or ORDERS):

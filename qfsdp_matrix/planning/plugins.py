@@ -2,10 +2,11 @@
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
+from typing import Any
 
 from qfsdp_matrix import locators
 from qfsdp_matrix.adapter import Adapter, Recipe
@@ -24,6 +25,7 @@ class Backend:
     recipes: dict[str, Recipe]
     packages: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
+    on_request: bool = False
 
 
 @cache
@@ -57,7 +59,16 @@ def _describe(locator: str) -> Backend:
     by_name = {recipe.name: recipe for recipe in recipes}
     if len(by_name) < len(recipes):
         raise UsageError(f"{locator} has two recipes of one name")
-    return Backend(adapter.name, locator, by_name, adapter.packages, adapter.modules)
+    return Backend(
+        adapter.name, locator, by_name, adapter.packages, adapter.modules, adapter.on_request
+    )
+
+
+def recipe_of(backend: Backend, saved: Mapping[str, Any]) -> str:
+    """The backend's recipe for a checkpoint's quantization config, or nothing."""
+    if "unknown" in backend.recipes:
+        return ""
+    return locators.load(backend.locator)().recipe_of(saved) or ""
 
 
 def installed() -> dict[str, Backend]:

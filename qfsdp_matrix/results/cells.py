@@ -42,6 +42,8 @@ class Outcome(BaseModel):
     seconds: float = 0.0
     without_fsdp: Literal["runs", "fails alike", "fails otherwise"] | None = None
     """For a loud failure: what the same check did on the unsharded model, if that was tried."""
+    blame: str | None = None
+    """The library at fault, where a float model fails alike and would on any machine."""
     faults: dict[str, str] = Field(default={}, exclude=True)
     """For `wrong`: each cause that the check found, with its message. It is not stored."""
 
@@ -135,6 +137,8 @@ class RunInfo(BaseModel):
     suite: int = 1
     """The version of the models, inputs and figures."""
     roles: Roles = Roles()
+    packages: dict[str, list[str]] = {}
+    """The distributions that belong to each backend and scenario."""
     seconds: float = 0.0
 
 

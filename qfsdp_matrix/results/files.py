@@ -16,7 +16,17 @@ from qfsdp_matrix.results.signatures import by_signature
 NAME = "results.json"
 JOURNAL = "cells.jsonl"
 MAX_BYTES = 512 * 2**20
-_OUTCOME = {"status", "stage", "rank", "message", "cause", "frame", "finding", "without_fsdp"}
+_OUTCOME = {
+    "status",
+    "stage",
+    "rank",
+    "message",
+    "cause",
+    "frame",
+    "finding",
+    "without_fsdp",
+    "blame",
+}
 
 
 def load(path: Path) -> Results:

@@ -47,7 +47,7 @@ def signature(cell: Cell, scope: str = "") -> str:
     if cell.status == "pass":
         return ""
     stage = cell.stage if cell.stage in _BUILD_STAGES else ""
-    return named(cell.backend, stage, symptom(cell), *filter(None, [scope]))
+    return named(cell.blame or cell.backend, stage, symptom(cell), *filter(None, [scope]))
 
 
 def named(*parts: object) -> str:

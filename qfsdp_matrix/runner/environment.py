@@ -1,8 +1,11 @@
 """Describes this machine and its stack, and what can run on it."""
 
 import json
+import os
 import platform
 import re
+import shlex
+import shutil
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
@@ -37,11 +40,8 @@ def choose_device(asked: str) -> str:
     return "cuda" if available and asked != "cpu" else "cpu"
 
 
-def describe(device: str, backends: Iterable[Backend], also: Iterable[str] = ()) -> Environment:
-    names = ["qfsdp-matrix", *also]
-    for backend in backends:
-        needs = [*backend.packages, *(p for r in backend.recipes.values() for p in r.packages)]
-        names += [Requirement(need).name for need in needs]
+def describe(device: str, packages: Iterable[str]) -> Environment:
+    names = ["qfsdp-matrix", *packages]
     cpuinfo = Path("/proc/cpuinfo")
     cpu = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
     model = re.search(r"model name\s*: (.*)", cpu)
@@ -61,15 +61,29 @@ def describe(device: str, backends: Iterable[Backend], also: Iterable[str] = ())
     return environment
 
 
-def obstacle(backend: Backend, recipe: Recipe, environment: Environment) -> str | None:
-    """Why this machine cannot test the recipe, if it cannot."""
-    for need in map(Requirement, (*backend.packages, *recipe.packages)):
-        have = environment.packages.get(need.name)
-        if have is None:
-            return f"{need.name} is not installed"
-        if not need.specifier.contains(have.split()[0], prereleases=True):
-            return f"needs {need}, and {have} is installed"
-    needed = recipe.cuda_capability
-    if needed and (environment.gpu_capability or (0, 0)) < needed:
+def obstacle(
+    backend: Backend, recipe: Recipe, environment: Environment, also: Iterable[str] = ()
+) -> str | None:
+    """Why this machine cannot test the recipe, if it cannot, and how to get what it lacks."""
+    gpu = environment.gpu_capability or (0, 0)
+    if (needed := recipe.cuda_capability) and gpu < needed:
         return f"needs a CUDA GPU of compute capability {needed[0]}.{needed[1]} or later"
+    for need in map(Requirement, (*backend.packages, *recipe.packages, *also)):
+        have, install = environment.packages.get(need.name), f"pip install {shlex.quote(str(need))}"
+        if have is None:
+            return f"{need.name} is not installed; `{install}` gets it"
+        if not need.specifier.contains(have.split()[0], prereleases=True):
+            return f"needs {need}, and {have} is installed; `{install}` gets it"
+    if recipe.nvcc_below and gpu < recipe.nvcc_below and not _has_nvcc():
+        return (
+            "on this GPU the library compiles its kernels, and nvcc is missing; install the CUDA"
+            f" toolkit {torch.version.cuda} and set CUDA_HOME"
+        )
     return None
+
+
+def _has_nvcc() -> bool:
+    """Where torch's extension loader looks."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    places = [f"{home}/bin"] if home else [os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    return bool(shutil.which("nvcc", path=os.pathsep.join(places)))

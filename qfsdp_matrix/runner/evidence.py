@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 from qfsdp_matrix.adapter import Unsupported
+from qfsdp_matrix.errors import moved_in_torch
 from qfsdp_matrix.results.cells import Outcome, Status
 from qfsdp_matrix.results.privacy import scrub, short_path
 
@@ -19,6 +20,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure.*out of memory",
     re.MULTILINE,
 )
+_STICKY = re.compile(r"CUDA error|AcceleratorError|CUBLAS_STATUS_EXECUTION_FAILED|cuDNN error")
 _REFUSAL = re.compile(r"not (yet |currently )?support|unsupported", re.IGNORECASE)
 _SHARDING = re.compile(r"FSDP|DTensor|shard", re.IGNORECASE)
 _DISPATCH_GAP = re.compile(r"aten\.|c10d")
@@ -42,6 +44,11 @@ def is_transport(outcome: Outcome) -> bool:
     return bool(_TRANSPORT.search(outcome.message))
 
 
+def is_sticky(outcome: Outcome) -> bool:
+    """After a failed kernel, every later CUDA call of the process fails too."""
+    return bool(_STICKY.search(outcome.message))
+
+
 def from_exception(error: BaseException, ours: bool = False) -> Outcome:
     # torch.distributed.checkpoint wraps each rank's exception, with its stack, in one of its own.
     frames = traceback.extract_tb(error.__traceback__)
@@ -53,7 +60,9 @@ def from_exception(error: BaseException, ours: bool = False) -> Outcome:
         message += f": {frames[-1].line}"
     frame = _innermost([(entry.filename, entry.name) for entry in reversed(frames)])
     status: Status = "harness_error" if ours else "error"
-    if _OUT_OF_MEMORY.search(message):
+    if reason := moved_in_torch(error):
+        status, message = "harness_error", reason
+    elif _OUT_OF_MEMORY.search(message):
         status, message = "untested", f"this machine ran out of memory\n{message}"
     elif not ours and (isinstance(error, Unsupported) or _is_refusal(error, message, frame)):
         status = "unsupported"

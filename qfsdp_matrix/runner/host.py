@@ -66,8 +66,12 @@ def _rank_main(
     if spec.share_gpu:
         # NCCL refuses two ranks on one GPU unless it takes them for two machines.
         os.environ["NCCL_HOSTID"] = f"qfsdp-seat-{seat}"
-    from qfsdp_matrix.runner.rank import Rank
-
+    try:
+        from qfsdp_matrix.runner.rank import Rank
+    except (ImportError, AttributeError) as error:
+        link.recv()
+        link.send(Reply(seat, evidence.from_exception(error, ours=True), raised=True, damaged=True))
+        return
     Rank(link, spec, seat, snapshot).serve()
 
 
@@ -103,8 +107,10 @@ class Host:
 
     def _preload(self) -> Reply:
         if self._spec.launcher == "fork":
-            from qfsdp_matrix.runner import damage, rank
-
+            try:
+                from qfsdp_matrix.runner import damage, rank
+            except (ImportError, AttributeError) as error:
+                return Reply(0, evidence.from_exception(error, ours=True), raised=True)
             try:
                 self._snapshot = damage.Snapshot(rank.preload(self._spec))
             except Exception as error:

@@ -31,6 +31,8 @@ class HostSpec:
     share_gpu: bool = False
     rehearse: frozenset[str] = frozenset()
     """The scenarios to warm a forking parent for."""
+    modules: tuple[str, ...] = ()
+    """What the scenario has the parent import, after the backend."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Join:
     address: tuple[str, int]
     prefix: str
     timeout: float
+    cpu_too: bool = False
 
 
 @dataclass(frozen=True)

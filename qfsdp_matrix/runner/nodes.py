@@ -23,7 +23,7 @@ import torch.distributed as dist
 from qfsdp_matrix.errors import RunStopped, UsageError
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.results.cells import Environment, Outcome
-from qfsdp_matrix.runner import environment
+from qfsdp_matrix.runner import addresses, environment
 from qfsdp_matrix.runner.links import Link, LocalLink, start_quiet_tracker
 from qfsdp_matrix.runner.messages import HostSpec
 
@@ -42,8 +42,9 @@ class TorchrunJob:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return dist.PrefixStore(f"qfsdp-matrix/{attempt}", store)
 
-    def localize(self, spec: HostSpec) -> HostSpec:
-        """The spec with this agent's own GPU."""
+    def localize(self, spec: HostSpec, address: str) -> HostSpec:
+        """The spec with this agent's own GPU, and the interface that has its address."""
+        spec = replace(spec, variables=addresses.gloo_interface(address) | spec.variables)
         if spec.device != "cuda":
             return spec
         from qfsdp_matrix.runner.site import visible_gpus
@@ -62,7 +63,7 @@ def torchrun_job() -> TorchrunJob | None:
 
 def stack(matrix: Matrix, device: str) -> Environment:
     """All that must be the same on every node."""
-    described = environment.describe(environment.choose_device(device), matrix.backends.values())
+    described = environment.describe(environment.choose_device(device), matrix.distributions())
     facts = {"cpu": None, "selection": matrix.digest, "files": json.dumps(matrix.file_digests())}
     if described.device == "cuda":
         from qfsdp_matrix.runner.site import visible_gpus
@@ -94,22 +95,22 @@ class Cluster:
         self._store = job.store()
         self._agents: dict[int, Connection] = {}
         self.hosts = {socket.gethostname()}
-        # The address from which this node reaches the job's master is one that the others reach.
-        with socket.socket(type=socket.SOCK_DGRAM) as route:
-            route.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
-            self.address: str = route.getsockname()[0]
+        self.address = addresses.toward(os.environ["MASTER_ADDR"])
 
     def gather(self, ours: Environment, scratch: Path) -> None:
         """Meet every agent, and refuse the job if they differ."""
+        arrivals = [f"arrived/{rank}" for rank in range(1, self.size)]
+        # Unlike accept(), this wait has a deadline.
+        try:
+            self._store.wait(arrivals)
+        except dist.DistStoreError:
+            raise UsageError(f"some nodes did not start within {_PATIENCE:g} s") from None
+        seen_as = [self._store.get(arrival).decode() for arrival in arrivals]
+        self.address = addresses.reachable(self.address, seen_as)
         key = secrets.token_bytes(32)
         with Listener((self.address, 0), backlog=self.size, authkey=key) as listener:
             invitation = {"address": listener.address, "key": key.hex(), "scratch": str(scratch)}
             self._store.set("invitation", json.dumps(invitation))
-            # Unlike accept(), this wait has a deadline.
-            try:
-                self._store.wait([f"arrived/{rank}" for rank in range(1, self.size)])
-            except dist.DistStoreError:
-                raise UsageError(f"some nodes did not start within {_PATIENCE:g} s") from None
             problems = []
             for _ in range(1, self.size):
                 agent = listener.accept()
@@ -139,7 +140,7 @@ class Cluster:
                 links.append(RemoteLink(Client(agent.recv(), authkey=key), rank))
             except (EOFError, OSError):
                 raise RunStopped(f"the job's rank {rank} was lost") from None
-        return [LocalLink(self._job.localize(spec)), *links]
+        return [LocalLink(self._job.localize(spec, self.address)), *links]
 
     def close(self) -> None:
         self._tell(None)
@@ -156,17 +157,15 @@ def serve(job: TorchrunJob, ours: Environment) -> int:
     """An agent's whole life. It returns the exit code."""
     start_quiet_tracker()
     store = job.store()
+    store.set(f"arrived/{job.rank}", socket.gethostbyname(os.environ["MASTER_ADDR"]))
     try:
         invitation = json.loads(store.get("invitation"))
     except dist.DistError:
         raise UsageError("rank 0 did not start the run; see its output") from None
-    store.set(f"arrived/{job.rank}", "")
     address = tuple(invitation["address"])
     leader = Client(address, authkey=bytes.fromhex(invitation["key"]))
     leader.send((job, ours, Path(invitation["scratch"]).is_dir(), socket.gethostname()))
-    with socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect(address)
-        here = route.getsockname()[0]
+    here = addresses.toward(address[0])
     hosts: dict[Connection, LocalLink] = {}
     try:
         while True:
@@ -185,7 +184,7 @@ def serve(job: TorchrunJob, ours: Environment) -> int:
                 with Listener((here, 0), authkey=key) as listener:
                     leader.send(listener.address)
                     remote = listener.accept()
-                hosts[remote] = LocalLink(job.localize(spec))
+                hosts[remote] = LocalLink(job.localize(spec, here))
     except (EOFError, ConnectionError):
         raise RunStopped("the job's rank 0 was lost") from None
     finally:

@@ -1,6 +1,7 @@
 """A rank: it obeys one command at a time, and stays alive after an exception."""
 
 import gc
+import importlib
 import sys
 from dataclasses import replace
 from datetime import timedelta
@@ -36,10 +37,13 @@ def preload(spec: HostSpec) -> type[Adapter]:
         if spec.rehearse:
             rehearse(spec.rehearse)
     except SubjectError as error:
-        raise RuntimeError(f"the rehearsal failed: {error.__cause__}") from error
+        assert error.__cause__
+        raise error.__cause__ from None  # no backend has been imported yet
     try:
         adapter: type[Adapter] = locators.load(spec.locator)
         adapter().preload(spec.device)
+        for module in spec.modules:
+            importlib.import_module(module)
     except (Exception, SystemExit) as error:
         raise SubjectError from error
     gc.freeze()
@@ -60,6 +64,13 @@ def failure(error: BaseException) -> Outcome:
     return outcome
 
 
+def collectives(device: str, cpu_too: bool) -> str:
+    """The backend of a process group. NCCL carries no tensor that is offloaded to the CPU."""
+    if device != "cuda":
+        return "gloo"
+    return "cpu:gloo,cuda:nccl" if cpu_too else "nccl"
+
+
 class Rank:
     def __init__(
         self, link: Connection, spec: HostSpec, seat: int, snapshot: Snapshot | None
@@ -78,7 +89,8 @@ class Rank:
             except BaseException as error:
                 # Leaving now would bury the cause under the peers' transport errors.
                 outcome = failure(error)
-                reply = Reply(self._rank, outcome, True, evidence.is_transport(outcome))
+                lost, spoiled = evidence.is_transport(outcome), evidence.is_sticky(outcome)
+                reply = Reply(self._rank, outcome, True, lost, damaged=spoiled and not lost)
             new, modules = list(sys.modules)[modules:], len(sys.modules)
             imported = tuple(name for name in new if name.startswith(_SLOW_TO_IMPORT))
             self._link.send(replace(reply, imported=imported))
@@ -127,7 +139,7 @@ class Rank:
         store = dist.TCPStore(*command.address, timeout=timeout, wait_for_workers=False)
         on_gpu = self._device.type == "cuda"
         dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
+            collectives(self._device.type, command.cpu_too),
             store=dist.PrefixStore(command.prefix, store),
             rank=self._rank,
             world_size=self._job.ranks,

@@ -51,7 +51,7 @@ class Site:
     share_gpu: bool = False
     connect: Callable[[HostSpec], Sequence[Link]] = local_links
 
-    def host_spec(self, locator: str, gpus: Sequence[str]) -> HostSpec:
+    def host_spec(self, locator: str, gpus: Sequence[str], modules: tuple[str, ...]) -> HostSpec:
         variables = HOST_VARIABLES | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         if self.rendezvous.address[0].startswith("127."):
             variables |= LOOPBACK_VARIABLES
@@ -67,6 +67,7 @@ class Site:
             variables,
             self.share_gpu,
             rehearse,
+            modules,
         )
 
 

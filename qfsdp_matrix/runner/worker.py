@@ -16,12 +16,15 @@ from qfsdp_matrix.runner.messages import Do, Join
 from qfsdp_matrix.runner.site import Site
 from qfsdp_matrix.suite import Job, Suite
 
+_Parent = tuple[str, tuple[str, ...]]
+"""A backend, and what else its ranks' parent imports. An import can change a backend's results."""
+
 
 class Worker:
     def __init__(self, site: Site, suite: Suite, gpus: Sequence[str], stop: Connection) -> None:
         self._site, self._suite, self._gpus, self._stop = site, suite, gpus, stop
-        self._crews: dict[str, Crew] = {}
-        self._broken: dict[str, Outcome] = {}
+        self._crews: dict[_Parent, Crew] = {}
+        self._broken: dict[_Parent, Outcome] = {}
         """Backends that do not import."""
 
     def run(self, backend: Backend, case: Case, checks: list[str]) -> Iterator[tuple[str, Outcome]]:
@@ -52,7 +55,7 @@ class Worker:
         scratch = self._site.scratch
         if crew := self._begin(backend, Job(case, 1, 0, 0, None, scratch, scratch)):
             crew.dismiss(keep=False)
-        return self._broken.get(backend.name)
+        return self._broken.get(self._parent(case))
 
     def close(self) -> None:
         while self._crews:
@@ -84,7 +87,7 @@ class Worker:
         try:
             crew = self._begin(backend, job)
             if crew is None:
-                yield checks[0], Answer(self._broken[backend.name], True, True)
+                yield checks[0], Answer(self._broken[self._parent(job.case)], True, True)
                 return
             answers = []
             for check, answer in self._direct(crew, job, checks):
@@ -111,7 +114,10 @@ class Worker:
                 return
         grouped = any(self._suite.needs(job.case, check).grouped for check in prepared)
         if grouped:
-            join = Join(self._site.rendezvous.address, uuid.uuid4().hex, self._site.timeout)
+            cpu_too = self._suite.placement_of(job.case).cpu_collectives
+            join = Join(
+                self._site.rendezvous.address, uuid.uuid4().hex, self._site.timeout, cpu_too
+            )
             if failure := crew.ask(join, "launch").outcome:
                 failure.stage = "launch"
                 if failure.status != "untested":
@@ -124,18 +130,21 @@ class Worker:
             if answer.raised and (grouped or answer.shared or not crew.intact):
                 return
 
+    def _parent(self, case: Case) -> _Parent:
+        return case.backend, self._suite.placement_of(case).modules
+
     def _begin(self, backend: Backend, job: Job) -> Crew | None:
         """Ranks that have taken up the job, or None if the backend does not import."""
-        name, failure = backend.name, None
+        name, failure = self._parent(job.case), None
         if name in self._broken:
             return None
         if name not in self._crews:
             # One backend's parent at a time, and the control's, which any red cell may call on.
-            for other in [
-                other for other in self._crews if self._suite.roles.control not in (other, name)
-            ]:
+            control = self._suite.roles.control
+            stay = (backend.name, control)
+            for other in [o for o in self._crews if o[0] not in stay and backend.name != control]:
                 self._crews.pop(other).close()
-            links = self._site.connect(self._site.host_spec(backend.locator, self._gpus))
+            links = self._site.connect(self._site.host_spec(backend.locator, self._gpus, name[1]))
             self._crews[name] = Crew(links, self._stop, self._site.timeout)
             failure = self._crews[name].ready()
         if failure := failure or self._crews[name].begin(job).outcome:

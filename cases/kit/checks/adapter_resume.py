@@ -13,7 +13,7 @@ def verify(setup: Setup, expected: None, verdict: Verdict) -> None:
 CHECK = Check(
     expect,
     verify,
-    explained_by=("forward", "optimizer", "training_loop"),
+    explained_by=("forward", "optimizer", "inference", "training_loop"),
     frozen_only=True,
     loads=2,
 )

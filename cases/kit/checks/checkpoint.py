@@ -3,11 +3,12 @@
 With the same weights, scales that the checkpoint lost would be right by accident.
 """
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch import Tensor
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch import Tensor, nn
 
 from .. import building
 from ..check import Check
@@ -15,15 +16,29 @@ from ..data import SHARED
 from ..setups import Setup
 from ..verdict import Verdict
 
-OUTPUT = "output.pt"
+OUTPUT, STRUCTURE = "output.pt", "structure.pt"
+
+
+def _quantizing(setup: Setup, quantize: Any) -> Setup:
+    library = replace(setup.library, quantize=quantize, quantize_sharded=quantize)
+    return replace(setup, library=library)
 
 
 def save(setup: Setup) -> Tensor:
     """Save a sharded model, and beside it its output for the shared input, which is returned."""
-    subject = building.sharded(setup)
+    library = setup.library
+
+    def quantize(model: nn.Module, calibrate: Any) -> nn.Module:
+        how = library.quantize if setup.order == "before" else library.quantize_sharded
+        model = how(model, calibrate)
+        if (structure := library.structure(model)) is not None and setup.rank == 0:
+            torch.save(structure, setup.folder / STRUCTURE)
+        return model
+
+    setup.folder.mkdir(parents=True, exist_ok=True)
+    subject = building.sharded(_quantizing(setup, quantize))
     with setup.under_test():
-        writer = dcp.FileSystemWriter(setup.folder / "checkpoint", sync_files=False)
-        dcp.save(get_model_state_dict(subject.model), storage_writer=writer)
+        subject.driver.save_model(subject.model, setup.folder / "checkpoint")
         output = subject.output(SHARED, 0)
     if setup.rank == 0:
         torch.save(output, setup.folder / OUTPUT)
@@ -32,11 +47,15 @@ def save(setup: Setup) -> Tensor:
 
 def restore(setup: Setup) -> Tensor:
     """Load it into another model, and return that one's output."""
+    file, library = setup.folder / STRUCTURE, setup.library
+    saved = [torch.load(file, weights_only=False) if setup.rank == 0 and file.exists() else None]
+    with setup.under_test():
+        dist.broadcast_object_list(saved)
+    if saved[0] is not None:
+        setup = _quantizing(setup, lambda model, calibrate: library.restore(model, saved[0]))
     subject = building.sharded(setup, other_weights=True)
     with setup.under_test():
-        state = get_model_state_dict(subject.model)
-        dcp.load(state, checkpoint_id=setup.folder / "checkpoint")
-        set_model_state_dict(subject.model, state)
+        subject.driver.load_model(subject.model, setup.folder / "checkpoint")
         return subject.output(SHARED, 0)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import building, fidelity
+from .. import building, fidelity, skipping
 from ..check import Check
 from ..data import SHARED
 from ..setups import Setup
@@ -20,6 +20,7 @@ class Expected(NamedTuple):
     outputs: dict[int, Tensor]
     unquantized: dict[int, Tensor]
     fraction: float
+    skipped: bool
 
 
 def expect(setup: Setup) -> Expected:
@@ -27,13 +28,19 @@ def expect(setup: Setup) -> Expected:
     calls = fidelity.watch(reference.model)
     outputs = {source: reference.output(source, 0) for source in (*reference.sources, SHARED)}
     unquantized = {source: floats.output(source, 0) for source in (0, SHARED)}
-    return Expected(outputs, unquantized, fidelity.quantized_fraction(reference, floats, calls))
+    fraction = fidelity.quantized_fraction(reference, floats, calls)
+    skipped = not fraction and skipping.skips_every_layer(setup)
+    return Expected(outputs, unquantized, fraction, skipped)
 
 
 def _against_float(setup: Setup, expected: Expected, shared: Tensor, verdict: Verdict) -> None:
     # Rank 0's input is like its calibration data. The shared one has outliers that no rank saw.
     output, floats = expected.outputs[0], expected.unquantized[0]
-    verdict.metrics["quantized_fraction"] = round(expected.fraction, 3)
+    if not setup.library.optimizer_state:
+        verdict.metrics["quantized_fraction"] = round(expected.fraction, 3)
+    if expected.skipped:
+        verdict.unsupported(skipping.REASON)
+        return
     if not math.isfinite(error := distance(output, floats)):
         return
     verdict.metrics["quantization_error"] = float(f"{error:.3g}")
@@ -45,7 +52,9 @@ def _against_float(setup: Setup, expected: Expected, shared: Tensor, verdict: Ve
     )
     if setup.library.quantizes and math.isfinite(cost) and gap <= max(_IDENTICAL, cost / 10):
         detail = f"its output is {gap:.2g} from the float model's; the reference's is {cost:.2g}"
-        verdict.wrong("the model is not quantized", detail)
+        verdict.wrong(
+            "the model is not quantized", detail, "reference" if cost <= _IDENTICAL else None
+        )
 
 
 def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:

@@ -8,16 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import building, storage
+from .. import building, skipping, storage, training
 from ..check import Check
 from ..setups import Setup
 from ..subjects import Subject
 from ..verdict import Verdict
+from .resume import Run
 
 _SLACK = 1.25  # for scales that every rank keeps whole
 _TABLES = 1280  # bytes for each layer that do not grow with it, such as a code book
-_SAVING = 0.95
-_TELLING = 0.05  # of float's bytes: a larger allowance for tables could hide a fault
+_SAVING = (
+    0.05  # of the bytes that can be quantized. A larger allowance for tables could hide a fault
+)
+_MOSTLY = 0.9
 
 
 class Footprint(NamedTuple):
@@ -25,6 +28,14 @@ class Footprint(NamedTuple):
     gathered: int
     parameters: dict[str, int]
     layers: int
+    linear: float
+    """The share of the parameters' elements that are weights of Linear layers."""
+
+
+class Expected(NamedTuple):
+    quantized: Footprint
+    floats: Footprint
+    skipped: bool
 
 
 def _measure(setup: Setup, build: Callable[..., Subject], quantize: bool) -> Footprint:
@@ -32,21 +43,33 @@ def _measure(setup: Setup, build: Callable[..., Subject], quantize: bool) -> Foo
     subject = build(setup, quantize=quantize)
     with setup.under_test():
         parameters = {name: storage.own_bytes(p) for name, p in subject.parameters().items()}
+        if setup.library.optimizer_state:
+            run = Run(setup if quantize else training.with_torch_optimizers(setup), subject)
+            run.step(0)
         storage.release_gathered(subject.model)  # or a calibrated model would seem to gather less
         # After a forward, so that whatever the first one caches is counted.
         with torch.no_grad(), storage.GatherCounter() as counter:
             subject.output(subject.sources[0], 0)
         held = storage.held_bytes(subject.model, before)
-    layers = sum(isinstance(module, nn.Linear) for module in subject.model.modules())
-    return Footprint(held, counter.bytes, parameters, layers)
+    layers = [module for module in subject.model.modules() if isinstance(module, nn.Linear)]
+    linear = 0.0
+    if subject.is_reference and not quantize:
+        elements = sum(parameter.numel() for parameter in subject.model.parameters())
+        linear = sum(w.numel() for w in {layer.weight for layer in layers}) / elements
+    return Footprint(held, counter.bytes, parameters, len(layers), linear)
 
 
-def expect(setup: Setup) -> tuple[Footprint, Footprint]:
-    return _measure(setup, building.reference, True), _measure(setup, building.reference, False)
+def expect(setup: Setup) -> Expected:
+    quantized, floats = (_measure(setup, building.reference, q) for q in (True, False))
+    skipped = quantized.held >= floats.held and skipping.skips_every_layer(setup)
+    return Expected(quantized, floats, skipped)
 
 
-def verify(setup: Setup, expected: tuple[Footprint, Footprint], verdict: Verdict) -> None:
-    whole, whole_float = expected
+def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
+    whole, whole_float, skipped = expected
+    if skipped:
+        verdict.unsupported(skipping.REASON)
+        return
     assert setup.mesh  # made now, so that it is not counted
     ours, floats = (_measure(setup, building.sharded, quantize) for quantize in (True, False))
     with setup.under_test():
@@ -58,6 +81,10 @@ def verify(setup: Setup, expected: tuple[Footprint, Footprint], verdict: Verdict
         "bytes_gathered": ours.gathered,
         "float_bytes_gathered": floats.gathered,
     }
+    # Recipes act on Linear layers. The experts of a mixture are often bare parameters.
+    reach = 1.0 if setup.library.optimizer_state else whole_float.linear
+    if reach < _MOSTLY:
+        verdict.metrics["quantizable_fraction"] = round(reach, 3)
 
     # The float model, sharded the same way, shows what padding and replicas should cost.
     for name, size in whole.parameters.items():
@@ -71,7 +98,8 @@ def verify(setup: Setup, expected: tuple[Footprint, Footprint], verdict: Verdict
                 verdict.wrong("a weight is not sharded", detail)
     tables = _TABLES * floats.layers
     share = round(whole.held * floats.held / whole_float.held)
-    saving = _SAVING * floats.held if setup.library.saves_memory else math.inf
+    least = _SAVING * reach * floats.held
+    saving = floats.held - least if setup.library.saves_memory else math.inf
     for cause, limit, against in (
         ("quantizing saves no memory", saving, f"{floats.held:,} in float"),
         ("a rank holds more than its share", _SLACK * share, f"its share is {share:,}"),
@@ -79,7 +107,7 @@ def verify(setup: Setup, expected: tuple[Footprint, Footprint], verdict: Verdict
         detail = f"this rank holds {ours.held:,} bytes, and {against}"
         if ours.held - tables > limit:
             verdict.wrong(cause, detail)
-        elif ours.held > limit and tables > _TELLING * floats.held:
+        elif ours.held > limit and tables > least:
             verdict.untested(f"the model is too small to tell weights from tables: {detail}")
 
 

@@ -1,12 +1,9 @@
 """A run that is saved and loaded into a used model goes on as the run that never stopped."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint import state_dict as states
 
 from .. import building, tensors, weights
 from ..check import Check
@@ -17,13 +14,16 @@ from ..verdict import NEGLIGIBLE, Verdict
 
 BEFORE, AFTER = (0, 1), (2, 3)
 _RATE = 3e-3
+NOT_LOADED = "the saved adapters are not loaded"
 
 
 class Run:
     def __init__(self, setup: Setup, subject: Subject) -> None:
         self.setup, self.subject = setup, subject
         trainable = [p for p in subject.model.parameters() if p.requires_grad]
-        self.optimizer = setup.library.optimizer("AdamW")(trainable, lr=_RATE)
+        self.optimizer = subject.driver.optimizer(
+            setup.library.optimizer("AdamW"), trainable, lr=_RATE
+        )
 
     def step(self, index: object) -> None:
         # Seeded, so that a recipe that rounds at random does so alike in both runs.
@@ -32,10 +32,6 @@ class Run:
         self.optimizer.step()
         self.setup.library.after_step(self.subject.model)
         self.optimizer.zero_grad()
-
-    def state(self, keep: Callable[[str], bool]) -> dict[str, Any]:
-        model, optimizer = states.get_state_dict(self.subject.model, self.optimizer)
-        return {"model": {k: v for k, v in model.items() if keep(k)}, "optimizer": optimizer}
 
 
 class Sequel(NamedTuple):
@@ -60,11 +56,11 @@ def stop_and_resume(setup: Setup, verdict: Verdict, adapters_only: bool, cause: 
     folder = setup.folder / ("adapters" if adapters_only else "run")
     subject = building.sharded(setup)
     with setup.under_test():
-        first, trainable = Run(setup, subject), weights.structure(subject)[0]
-        keep = trainable.__contains__ if adapters_only else lambda key: True
+        first = Run(setup, subject)
+        only = weights.structure(subject)[0] if adapters_only else None
         for index in BEFORE:
             first.step(index)
-        dcp.save(first.state(keep), storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
+        subject.driver.save_run(subject.model, first.optimizer, folder, only)
         wanted = _go_on(first)
     del first, subject
 
@@ -74,20 +70,11 @@ def stop_and_resume(setup: Setup, verdict: Verdict, adapters_only: bool, cause: 
         subject.output(setup.source, "used")
         subject.evaluate(setup.source, "used")
         second.step("used")
-        state = second.state(keep)
-        # By default, a rank with an empty FSDP1 shard drops its key, takes the checkpoint for one
-        # of torch 2.3, and then misses `param_groups`. That would hide every library's result.
-        planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
-        dcp.load(state, checkpoint_id=folder, planner=planner)
-        states.set_state_dict(
-            subject.model,
-            second.optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-            options=states.StateDictOptions(strict=not adapters_only),
-        )
+        subject.driver.load_run(subject.model, second.optimizer, folder, only)
         got = _go_on(second)
 
+    for name, saved in wanted.start.items() if adapters_only else ():
+        verdict.compare(NOT_LOADED, name, got.start[name], saved, setup.output_tolerance)
     updates = {n: w.float() - wanted.start[n].float() for n, w in wanted.end.items()}
     floor = NEGLIGIBLE * tensors.rms(updates.values())
     if floor == 0:
@@ -107,6 +94,6 @@ def verify(setup: Setup, expected: None, verdict: Verdict) -> None:
 CHECK = Check(
     expect,
     verify,
-    explained_by=("forward", "state_dict", "checkpoint", "optimizer", "training_loop"),
+    explained_by=("forward", "state_dict", "checkpoint", "optimizer", "inference", "training_loop"),
     bytes_per_parameter=(24, 80),
 )

@@ -45,7 +45,7 @@ def verify(setup: Setup, expected: tuple[Contents, set[str]], verdict: Verdict) 
     wanted, packed = expected
     subject = building.sharded(setup)
     with setup.under_test():
-        actual = _contents(setup.full_state_dict(subject.model))
+        actual = _contents(setup.full_state_dict(subject))
     if setup.rank and setup.full_state_on_rank0_only:
         return
 

@@ -11,10 +11,13 @@ from ..subjects import Subject
 from ..training import Lesson, Step
 from ..verdict import Verdict
 
-LESSONS = [
-    Lesson("SGD", micro_batches=2, sync=step % 2 == 0, clip=True, after_eval=step % 3 == 2)
-    for step in range(10)
-]
+
+def _lessons(setup: Setup) -> list[Lesson]:
+    kind = "AdamW" if setup.library.optimizer_state else "SGD"
+    return [
+        Lesson(kind, micro_batches=2, sync=step % 2 == 0, clip=True, after_eval=step % 3 == 2)
+        for step in range(10)
+    ]
 
 
 class Expected(NamedTuple):
@@ -31,13 +34,13 @@ def _last_eval(setup: Setup, subject: Subject, steps: list[Step]) -> dict[int, T
 
 def expect(setup: Setup) -> Expected:
     reference = building.reference(setup)
-    steps = training.lead(setup, reference, LESSONS)
+    steps = training.lead(setup, reference, _lessons(setup))
     return Expected(steps, _last_eval(setup, reference, steps))
 
 
 def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
     subject = building.sharded(setup)
-    training.follow(setup, subject, LESSONS, expected.steps, verdict)
+    training.follow(setup, subject, _lessons(setup), expected.steps, verdict)
     with setup.under_test():
         output = _last_eval(setup, subject, expected.steps)[setup.source]
     allowed = max([setup.output_tolerance, *expected.steps[-1].noise.values()])

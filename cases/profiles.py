@@ -1,0 +1,47 @@
+"""The scenarios in which each profile runs a recipe. Any other can be asked for by name."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from .scenarios import SCENARIOS
+
+_DEFAULT = ("base", "shardable")
+_EACH = tuple(name for name in SCENARIOS if name not in ("accelerate", "prequantized", "inductor"))
+
+# To keep `full` within an hour, it runs these recipes only in the default profile's scenarios,
+_NARROW = (
+    "bitsandbytes/qlora bitsandbytes/int8_outliers */adamw_8bit */mxfp* quanto/* hqq/*"
+    " torchao/float8_rowwise_training torchao/int8_mixed_precision torchao/bitnet_training"
+    " torchao/nvfp4 torchao/int4_tile_packed"
+    " modelopt/fp8_per_channel modelopt/fp8_blockwise modelopt/w4a8_awq"
+)
+# and adds these scenarios for the recipes with which people really use them.
+_POPULAR = "bitsandbytes/qlora bitsandbytes/int8_outliers bitsandbytes/nf4 torchao/int8_weight_only"
+_ADDED = {
+    "mixed_bf16": "bitsandbytes/qlora torchao/float8_rowwise_training",
+    "mixed_fp16": "bitsandbytes/qlora",
+    "mixed_dtypes": "bitsandbytes/qlora",
+    "uneven": "*/adamw_8bit",
+    "accelerate": f"{_POPULAR} control/* native/int8 torchao/float8_training modelopt/fp8",
+    "accelerate+shardable": _POPULAR,
+    "accelerate+mixed_dtypes": "bitsandbytes/qlora control/float_lora",
+    "accelerate+prequantized": "bitsandbytes/qlora",
+    "accelerate+rank0_load": "bitsandbytes/qlora",
+    "accelerate+mixed_bf16+mixed_dtypes+recompute+shardable+tied": "bitsandbytes/qlora",
+    "mixed_bf16+recompute+shardable": _POPULAR,
+    "mixed_dtypes+shardable": "bitsandbytes/qlora",
+}
+
+
+def _among(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
+def scenarios_of(profile: str, name: str) -> Sequence[str]:
+    """For `BACKEND/RECIPE`. `any` is where patterns are looked up last, and no user's profile."""
+    if profile == "any":
+        return (*_EACH, *_ADDED, "inductor")
+    if profile == "full":
+        added = (scenario for scenario, recipes in _ADDED.items() if _among(name, recipes))
+        return (*(_DEFAULT if _among(name, _NARROW) else _EACH), *added)
+    return _DEFAULT if profile == "default" else _DEFAULT[:1]

@@ -1,0 +1,28 @@
+"""The scenarios that go through transformers, peft and accelerate. It imports none of them."""
+
+from dataclasses import replace
+
+from ..kit.scenarios import Scenario
+from ..kit.setups import Setup
+
+NAME = "accelerate"
+PACKAGES = ("transformers", "peft", "accelerate")
+COMBINES_WITH = (
+    *("rank0_load", "tied", "mixed_bf16", "mixed_dtypes"),
+    *("recompute", "flat_params", "shardable", "prequantized"),
+)
+ON_A_CPU = "accelerate was patched to use FSDP on a CPU"
+
+
+def _modify(setup: Setup) -> Setup:
+    from . import accelerated
+
+    return accelerated.modify(setup)
+
+
+SCENARIOS = {
+    "prequantized": Scenario(
+        lambda setup: replace(setup, prequantized=True), only_order="before", own_reference=True
+    ),
+    NAME: Scenario(_modify, only_order="before", own_reference=True, cpu_collectives=True),
+}

@@ -1,0 +1,177 @@
+"""The scenario `accelerate`: `Accelerator.prepare` shards the model, and its own calls drive it."""
+
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import peft
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, utils
+from accelerate.state import AcceleratorState, GradientState
+from torch import Tensor, nn
+from torch.distributed import fsdp
+
+from ..kit import models, scenarios
+from ..kit.drivers import Driver
+from ..kit.setups import HarnessFault, Setup
+from ..kit.subjects import Subject
+from . import accelerate_on_cpu, pretrained
+
+
+@dataclass
+class AccelerateDriver(Driver):
+    accelerator: Any
+    prepared: list[Any]
+    """What accelerate put in the optimizer that it prepared beside the model, if there was one."""
+
+    def optimizer(self, make: Callable[..., Any], parameters: list[Any], **options: float) -> Any:
+        return self.accelerator.prepare_optimizer(make(self.prepared or parameters, **options))
+
+    def micro_batch(self, model: nn.Module, number: int, count: int, sync: bool) -> Any:
+        self.accelerator.gradient_accumulation_steps = count
+        self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = sync
+        self.accelerator.step = number
+        return self.accelerator.accumulate(model)
+
+    def backward(self, output: Tensor, gradient: Tensor) -> None:
+        # accelerate takes the mean of the micro-batches, and the reference their sum.
+        count = self.accelerator.gradient_accumulation_steps
+        self.accelerator.backward((output * gradient).sum() * count)
+
+    def clip(self, model: nn.Module, parameters: list[Any], limit: float) -> Any:
+        return self.accelerator.clip_grad_norm_(model.parameters(), limit)
+
+    def save_model(self, model: nn.Module, folder: Path) -> None:
+        self.accelerator.save_state(str(folder))
+        self.accelerator.wait_for_everyone()
+
+    def load_model(self, model: nn.Module, folder: Path) -> None:
+        self.accelerator.load_state(str(folder))
+
+    def save_run(
+        self, model: nn.Module, optimizer: Any, folder: Path, only: Collection[str] | None
+    ) -> None:
+        if only is None:
+            return self.save_model(model, folder)
+        # As transformers' Trainer does.
+        both = self.accelerator.state.fsdp_plugin, self.accelerator
+        utils.save_fsdp_model(*both, model, str(folder), adapter_only=True)
+        utils.save_fsdp_optimizer(*both, optimizer, model, str(folder))
+
+    def load_run(
+        self, model: nn.Module, optimizer: Any, folder: Path, only: Collection[str] | None
+    ) -> None:
+        if only is None:
+            return self.load_model(model, folder)
+        both = self.accelerator.state.fsdp_plugin, self.accelerator
+        utils.load_fsdp_model(*both, model, str(folder), adapter_only=True)
+        utils.load_fsdp_optimizer(*both, optimizer, model, str(folder), adapter_only=True)
+
+
+def _launched(setup: Setup) -> Any:
+    """What `accelerate launch` would have put in the environment, for as long as it is read."""
+    variables = {}
+    if dist.is_initialized() and setup.fsdp:
+        rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
+        local = rank if setup.device.index is None else str(setup.device.index)
+        variables = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": ranks}
+        variables |= {"LOCAL_WORLD_SIZE": ranks, "ACCELERATE_USE_FSDP": "true"}
+        variables["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(setup.rank0_load)
+    if setup.device.type == "cpu":
+        variables |= accelerate_on_cpu.VARIABLES
+    return mock.patch.dict(os.environ, variables)
+
+
+def _load(asked: Setup, model: nn.Module, quantize: Any, seed: int) -> nn.Module:
+    with _launched(asked):
+        return pretrained.load(asked, model, quantize, seed)
+
+
+def _plugin(asked: Setup, setup: Setup, model: nn.Module) -> Any:
+    policy: Any = "transformer_based_wrap"
+    options = {}
+    if setup.fsdp == "fsdp1":
+        options["use_orig_params"] = setup.fsdp_options.get("use_orig_params", True)
+        if setup.wrap_policy is not asked.wrap_policy:
+            blocks = [model.get_submodule(name) for name in models.blocks(model)]
+            policy = setup.wrap_policy(model, blocks)
+        elif isinstance(model, peft.PeftModel):
+            policy = peft.utils.other.fsdp_auto_wrap_policy(model)
+    return FullyShardedDataParallelPlugin(
+        fsdp_version=1 if setup.fsdp == "fsdp1" else 2,
+        auto_wrap_policy=policy,
+        activation_checkpointing=scenarios.recompute in asked.before_sharding,
+        cpu_ram_efficient_loading=asked.rank0_load,
+        **options,
+    )
+
+
+def _prepare(asked: Setup, setup: Setup, subject: Subject) -> None:
+    # accelerate keeps one state for the process, and each check has its own model and group.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    with _launched(asked):
+        plugin = _plugin(asked, setup, subject.model)
+        precision = "bf16" if setup.param_dtype else "no"
+        accelerator = Accelerator(fsdp_plugin=plugin, mixed_precision=precision)
+        if setup.device.type == "cpu":
+            accelerate_on_cpu.use_fsdp(accelerator, plugin)
+        prepared = []
+        if setup.fsdp == "fsdp1":
+            subject.model = accelerator.prepare(subject.model)
+        else:
+            # FSDP2 is prepared only beside an optimizer. The checks' own take its parameters.
+            trainable = [p for p in subject.model.parameters() if p.requires_grad]
+            subject.model, optimizer = accelerator.prepare(
+                subject.model, torch.optim.SGD(trainable)
+            )
+            prepared = optimizer.param_groups[0]["params"]
+            accelerator._optimizers.clear()
+    if setup.device.type == "cpu":
+        accelerate_on_cpu.keep_gathered_weights(subject.model)
+    subject.driver = AccelerateDriver(accelerator, prepared)
+    prove_fsdp(subject.model, accelerator, setup)
+
+
+def prove_fsdp(model: nn.Module, accelerator: Any, setup: Setup) -> None:
+    seen = accelerator.process_index, accelerator.num_processes
+    if seen != (dist.get_rank(), dist.get_world_size()):
+        raise HarnessFault(f"accelerate takes rank {dist.get_rank()} for {seen[0]} of {seen[1]}")
+    kind = fsdp.FullyShardedDataParallel if setup.fsdp == "fsdp1" else fsdp.FSDPModule
+    if not isinstance(model, kind) or sum(isinstance(m, kind) for m in model.modules()) < 2:
+        raise HarnessFault(f"accelerate gave a {type(model).__name__} with no {setup.fsdp} blocks")
+
+
+def _autocast(setup: Setup, model: Any) -> None:
+    """Beside FSDP's policy, accelerate runs the forward under autocast. FSDP1 casts buffers."""
+    model.forward = torch.autocast(setup.device.type, setup.param_dtype)(model.forward)
+    for name, buffer in model.named_buffers():
+        if setup.fsdp == "fsdp1" and name.endswith("inv_freq"):
+            buffer.data = buffer.data.to(setup.dtype)
+
+
+def modify(asked: Setup) -> Setup:
+    """`asked` has the scenarios that accelerate carries out in its own way."""
+    setup = replace(asked, own_adapters=True, load=partial(_load, asked), rank0_load=False)
+    if asked.model in (models.BASE, models.TIED):
+        setup = replace(setup, model=pretrained.llama(asked.model is models.TIED))
+    if asked.param_dtype:
+        setup = replace(setup, adjust_reference=partial(_autocast, asked))
+    if not asked.fsdp:
+        return replace(setup, before_sharding=())
+    return replace(
+        setup,
+        shard=partial(_prepare, asked),
+        full_state_dict=lambda subject: _accelerator(subject).get_state_dict(subject.model),
+        full_state_on_rank0_only=True,
+    )
+
+
+def _accelerator(subject: Subject) -> Any:
+    assert isinstance(subject.driver, AccelerateDriver)
+    return subject.driver.accelerator

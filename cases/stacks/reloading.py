@@ -1,0 +1,24 @@
+"""Takes a transformers model through a checkpoint on disk."""
+
+import tempfile
+from typing import Any
+from unittest import mock
+
+import transformers
+
+from ..kit.setups import Setup
+
+transformers.logging.disable_progress_bar()
+
+
+def placement(setup: Setup) -> dict[str, Any]:
+    return {"device_map": {"": setup.device}} if setup.device.type == "cuda" else {}
+
+
+def reload(setup: Setup, model: Any, **options: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        # Every rank writes a copy for itself, which transformers would leave to rank 0.
+        with mock.patch("torch.distributed.is_initialized", return_value=False):
+            model.save_pretrained(folder)
+        options |= placement(setup)
+        return type(model).from_pretrained(folder, dtype=setup.library.dtype, **options)
