@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+import fcntl
+import os
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
 
 if TYPE_CHECKING:
     from torch import nn
+
+
+def _build_extension(device: str) -> None:
+    """4 bits need one. Left to the first forward, its build would look like a hang."""
+    import torch
+    from optimum.quanto.library import extensions
+
+    os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # quanto installs ninja
+    with open(extensions.__file__) as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        # A build that was killed leaves torch's lock behind, and the next would wait for ever.
+        for lock in Path(extensions.__file__).parent.glob("*/build/lock"):
+            lock.unlink()
+        torch.ops.quanto.unpack(torch.zeros(2, dtype=torch.uint8, device=device), 4)
 
 
 class Quanto(Adapter):
@@ -18,16 +37,9 @@ class Quanto(Adapter):
     recipes = tuple(Recipe(name) for name in ("int8", "float8", "int4"))
 
     def preload(self, device: str) -> None:
-        import os
-        import sysconfig
-
-        import torch
-
         super().preload(device)
-        # 4 bits need an extension. Build it now, with the ninja that quanto installs, or the first
-        # forward would look like a hang.
-        os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
-        torch.ops.quanto.unpack(torch.zeros(2, dtype=torch.uint8, device=device), 4)
+        with suppress(Exception):  # then the 4-bit cells meet the failure themselves
+            _build_extension(device)
 
     def quantize_before_shard(
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate

@@ -152,7 +152,8 @@ class Torchao(Adapter):
             emulated_below=_FP8_GPU,
         ),
         _trains("int8_mixed_precision"),
-        _trains("bitnet_training"),
+        # In float32, the last bit of its scale follows the sharding, and flips roundings.
+        _trains("bitnet_training", dtype="bfloat16"),
         _trains(
             "mxfp8_training",
             dtype="bfloat16",

@@ -14,6 +14,7 @@ from .kit.op_checks import OP_CHECKS
 from .kit.ops import DISPATCH
 from .kit.scenarios import MODEL
 from .profiles import scenarios_of
+from .repro.scripts import script
 from .scenarios import SCENARIOS
 from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
@@ -105,6 +106,7 @@ CATALOG = Suite(
     ops={name: _op_needs(name, check) for name, check in OP_CHECKS.items()},
     trial=KitTrial,
     whose_on_any_machine=_whose_on_any_machine,
+    script=script,
     smoke_check="backward",
     rehearsed_checks=("optimizer", "memory", "checkpoint"),
     rehearsed_scenarios=("compile",),

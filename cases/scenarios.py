@@ -1,6 +1,9 @@
 """Every scenario, in the order in which they are applied."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+from qfsdp_matrix import Recipe
 
 from .kit import scenarios
 from .kit.setups import Setup
@@ -9,9 +12,14 @@ from .stacks import accelerate_scenario, shardable
 SCENARIOS = {
     **scenarios.SCENARIOS,
     **accelerate_scenario.SCENARIOS,
-    "mixed_dtypes": scenarios.MIXED_DTYPES,
     "shardable": shardable.SCENARIO,
 }
+
+
+def recipe_for(names: Sequence[str], recipe: Recipe) -> Recipe:
+    for name in names:
+        recipe = replace(recipe, dtype=SCENARIOS[name].dtype or recipe.dtype)
+    return recipe
 
 
 def apply(names: Sequence[str], setup: Setup) -> Setup:

@@ -42,9 +42,7 @@ class KitTrial:
         self, job: Job, rank: int, adapter: Adapter, recipe: Recipe, device: Any, announce: Announce
     ) -> None:
         self._job, self._rank, self._device = job, rank, device
-        self._parts = {name: scenarios.SCENARIOS[name] for name in job.case.scenarios}
-        for part in self._parts.values():
-            recipe = replace(recipe, dtype=part.dtype or recipe.dtype)
+        recipe = scenarios.recipe_for(job.case.scenarios, recipe)
         self._adapter, self._recipe = adapter, recipe
         self._stages = Stages(announce)
         self._checks = OP_CHECKS if job.case.is_op else CHECKS
@@ -89,7 +87,7 @@ class KitTrial:
             return Outcome(status="untested", message=reason)
         return _outcome(verdict)
 
-    def setup_for(self, check: str) -> Setup:
+    def _setup_for(self, check: str) -> Setup:
         return replace(self._setup, gradients=self._checks[check].gradients)
 
     @property
@@ -119,7 +117,7 @@ class KitTrial:
         return scenarios.apply(case.scenarios, setup)
 
     def _expect(self, check: str) -> _Reference:
-        expect, setup = self._checks[check].expect, self.setup_for(check)
+        expect, setup = self._checks[check].expect, self._setup_for(check)
         try:
             with self._stages.under_test():
                 return _Reference(expect(setup), building.rounding(setup))
@@ -127,10 +125,7 @@ class KitTrial:
             if not setup.param_dtype:
                 raise
             failure = repr(error.__cause__)
-        floats = replace(
-            setup.library, quantize=lambda model, calibrate: model, config=lambda: None
-        )
-        return _Reference(expect(replace(setup, library=floats)), failure=failure)
+        return _Reference(expect(replace(setup, stand_in=True)), failure=failure)
 
     def _shared_reference(self, check: Check) -> Path | None:
         """The file in which rank 0 leaves the reference, for its peers and for like cases."""
@@ -144,9 +139,8 @@ class KitTrial:
             check.expect.__module__,
             setup.model.name,
             setup.sources,
-            [name for name, part in self._parts.items() if part.own_reference],
-            setup.param_dtype
-            and (setup.param_dtype, setup.order, setup.own_adapters and setup.fsdp),
+            [name for name in case.scenarios if scenarios.SCENARIOS[name].own_reference],
+            setup.param_dtype and (setup.param_dtype, setup.order, bool(setup.load) and setup.fsdp),
             check.gradients and setup.fsdp == "fsdp2",
             libraries.has_fsdp1_call(self._adapter) and setup.fsdp == "fsdp1",
         )

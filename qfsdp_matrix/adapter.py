@@ -105,7 +105,7 @@ class Adapter(ABC):
         return None
 
     def restore(self, model: nn.Module, recipe: Recipe, structure: Any) -> nn.Module:
-        """Ready a float model for a checkpoint. Where `structure` is None, it is quantized."""
+        """Ready a float model for a checkpoint, in place of quantizing it."""
         raise NotImplementedError("an adapter that has `structure` needs `restore`")
 
     def after_step(self, model: nn.Module, recipe: Recipe) -> None:  # noqa: B027

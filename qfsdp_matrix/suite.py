@@ -110,6 +110,8 @@ class Suite:
     ops: Mapping[str, Needs]
     trial: Callable[[Job, int, Adapter, Recipe, Any, Announce], Trial]
     """Takes the job, the rank, the adapter, its recipe, the device and the way to report stages."""
+    script: Callable[[Case, str, Adapter, Recipe, int], str]
+    """A cell as a Python file that needs no harness. Takes its check and, last, the seed."""
     whose_on_any_machine: Callable[[Case, Outcome], str | None]
     """For a failure of the control that has nothing to do with the device: whose it is."""
     smoke_check: str

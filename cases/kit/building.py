@@ -1,6 +1,5 @@
 """Builds the models that the checks compare. Every call gives a new one."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,6 +8,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 
 from . import models, tensors
 from .data import Data, derive_seed
+from .library import Quantize
 from .lora import add_lora
 from .setups import Setup
 from .sharding import shard, sum_gradients_like_fsdp2
@@ -16,26 +16,41 @@ from .subjects import Subject
 from .verdict import distance
 
 
-def _given(setup: Setup, seed: int, other_weights: bool) -> Subject:
+def _given(setup: Setup, other_weights: bool) -> Subject:
     """The model as the library is given it, with the batches of every rank."""
-    torch.manual_seed(seed)
+    torch.manual_seed(derive_seed(setup.seed, other_weights))
     with setup.under_test():
         model = setup.model.build()
     if other_weights:
         setup.model.disturb(model)
-    if not (setup.library.trainable or setup.own_adapters):
+    if not (setup.library.trainable or setup.load):
         model = add_lora(model)
-    for parameter in model.parameters():
-        if parameter.is_floating_point():
-            parameter.data = setup.rounded(parameter.data)
+    if not setup.is_float32:
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                parameter.data = setup.rounded(parameter.data)
     data = Data(setup.model.sample, setup.seed, setup.device)
-    return Subject(model.to(setup.device), setup.library, data, setup.sources, setup.library.dtype)
+    library = setup.library
+    return Subject(model.to(setup.device), library.dequantize, data, setup.sources, library.dtype)
+
+
+def _load(
+    setup: Setup, subject: Subject, other_weights: bool, quantize: bool, using: Quantize | None
+) -> None:
+    def call(model: nn.Module) -> nn.Module:
+        return (using or setup.library.quantize)(model, subject.calibrate)
+
+    if setup.load:
+        seed = derive_seed(setup.seed, other_weights)
+        subject.model = setup.load(subject.model, call if quantize else None, seed)
+    elif quantize:
+        subject.model = (using or setup.library.quantize)(subject.model, subject.calibrate)
+    setup.after_loading(subject.model)
 
 
 def float_model(setup: Setup) -> Subject:
-    seed = derive_seed(setup.seed, False)
-    subject = _given(setup, seed, False)
-    subject.model = setup.load(subject.model, None, seed)
+    subject = _given(setup, False)
+    _load(setup, subject, False, False, None)
     return subject
 
 
@@ -45,28 +60,26 @@ def _float_shapes(setup: Setup) -> dict[str, torch.Size]:
 
 def reference(setup: Setup, quantize: bool = True) -> Subject:
     """The same recipe on the unsharded model. Build it only while no process group exists."""
-    shapes = _float_shapes(setup) if setup.param_dtype else {}
-    seed = derive_seed(setup.seed, False)
-    subject = _given(setup, seed, False)
-    blocks = models.blocks(subject.model)
+    shapes = _float_shapes(setup) if setup.param_dtype else None
+    subject = _given(setup, False)
+    like_fsdp2 = setup.gradients and setup.fsdp == "fsdp2"
+    blocks = models.blocks(subject.model) if like_fsdp2 else None
     # A model that is already sharded calibrates under its mixed-precision policy.
     if setup.param_dtype and setup.order == "after":
         subject.dtype, subject.cast = setup.dtype, shapes
     with setup.under_test("reference", shared=True):
         torch.manual_seed(setup.seed)
-        subject.model = setup.load(subject.model, _quantizer(setup, subject, quantize), seed)
+        _load(setup, subject, False, not setup.stand_in and quantize, None)
         setup.adjust_reference(subject.model)
     if setup.param_dtype:
         subject.dtype, subject.cast = setup.dtype, shapes
-    if setup.gradients and setup.fsdp == "fsdp2":
+    if blocks is not None and like_fsdp2:
         sum_gradients_like_fsdp2(subject.model, blocks)
     return subject
 
 
-def _quantizer(
-    setup: Setup, subject: Subject, quantize: bool
-) -> Callable[[nn.Module], nn.Module] | None:
-    return (lambda model: setup.library.quantize(model, subject.calibrate)) if quantize else None
+def may_round(setup: Setup) -> bool:
+    return bool(setup.param_dtype) and not (setup.library.trainable or setup.library.packed)
 
 
 def rounding(setup: Setup) -> float:
@@ -75,12 +88,12 @@ def rounding(setup: Setup) -> float:
     A frozen tensor subclass may dequantize before or after the cast, and the reference can imitate
     only one of the two. Other weights get 0: their imitation is exact.
     """
-    if not setup.param_dtype or setup.library.trainable or setup.library.packed:
+    if not (setup.param_dtype and may_round(setup)):
         return 0.0
     mixed = reference(setup)
     if not any(map(tensors.is_wrapper, mixed.model.parameters())):
         return 0.0
-    exact = replace(mixed, dtype=setup.library.dtype, cast={})
+    exact = replace(mixed, dtype=setup.library.dtype, cast=None)
     moved = distance(mixed.output(0, 0), exact.output(0, 0))
     # Quantized activations magnify it without bound.
     return min(moved, 1.25 * torch.finfo(setup.param_dtype).eps)
@@ -96,27 +109,31 @@ def load_on_rank0(setup: Setup, count: int = 1) -> None:
 
 
 def sharded(
-    setup: Setup, other_weights: bool = False, other_seed: bool = False, quantize: bool = True
+    setup: Setup,
+    other_weights: bool = False,
+    other_seed: bool = False,
+    quantize: bool = True,
+    using: Quantize | None = None,
 ) -> Subject:
     """A model that is quantized and sharded in the set-up's order.
 
-    Other weights come with another seed for the library, as a new process would have.
+    Other weights come with another seed for the library, as a new process would have. `using`
+    stands in for the library's call.
     """
-    shapes = _float_shapes(setup) if setup.param_dtype and not setup.fsdp else {}
+    shapes = _float_shapes(setup) if setup.param_dtype and not setup.fsdp else None
     loading = setup.rank0_load and not other_weights and quantize
     other = other_weights or (loading and setup.rank != 0)
-    seed = derive_seed(setup.seed, other)
-    library_seed = derive_seed(setup.seed, "again") if other_weights or other_seed else setup.seed
-    subject = _given(setup, seed, other)
+    seed = derive_seed(setup.seed, "again") if other_weights or other_seed else setup.seed
+    subject = _given(setup, other)
     subject.sources, subject.is_reference = [setup.source], False
     blocks = models.blocks(subject.model)
     standard = quantize and not (other_weights or other_seed)
-    first = quantize and setup.order == "before"
+    first = setup.order == "before" and quantize
 
     with setup.under_test("quantize", standard):
-        torch.manual_seed(library_seed)
-        subject.model = setup.load(subject.model, _quantizer(setup, subject, first), seed)
-    if first and loading and setup.rank == 0:
+        torch.manual_seed(seed)
+        _load(setup, subject, other, first, using)
+    if loading and first and setup.rank == 0:
         subject.model = setup.loaded.pop()
     with setup.under_test("shard", standard):
         if first:
@@ -129,10 +146,12 @@ def sharded(
             subject.dtype, subject.cast = setup.dtype, shapes
         for step in setup.after_sharding:
             step(subject)
-    if quantize and setup.order == "after":
+    if setup.order == "after" and quantize:
         with setup.under_test("quantize", standard):
-            torch.manual_seed(library_seed)
-            subject.model = setup.library.quantize_sharded(subject.model, subject.calibrate)
+            torch.manual_seed(seed)
+            subject.model = (using or setup.library.quantize_sharded)(
+                subject.model, subject.calibrate
+            )
     return subject
 
 

@@ -11,16 +11,20 @@ Quantize = Callable[[nn.Module, Callable[[nn.Module], None]], nn.Module]
 """Takes a model and the function that calibrates it, and returns the quantized model."""
 
 
+def torch_optimizer(kind: str) -> Any:
+    return getattr(torch.optim, kind)
+
+
 @dataclass(frozen=True)
 class Library:
     quantize: Quantize
     quantize_sharded: Quantize
     dequantize: Callable[[Tensor], Tensor | None] = lambda weight: None
-    optimizer: Callable[[str], Callable[..., Any]] = lambda kind: getattr(torch.optim, kind)
+    optimizer: Callable[[str], Callable[..., Any]] = torch_optimizer
     after_step: Callable[[nn.Module], None] = lambda model: None
     config: Callable[[], Any] = lambda: None
     """Makes the `quantization_config` that transformers takes, if there is one."""
-    structure: Callable[[nn.Module], Any] = lambda model: None
+    structure: Callable[[nn.Module], Any] | None = None
     """What is saved beside the state dict, if a checkpoint needs more."""
     restore: Callable[[nn.Module, Any], nn.Module] = lambda model, structure: model
     trainable: bool = False

@@ -19,6 +19,8 @@ class Blueprint:
     """Makes a batch from a generator, for a rank. The input that all ranks share has rank -1."""
     disturb: Callable[[nn.Module], None] = lambda model: None
     """Gives other weights to a model that builds the same ones whatever the seed."""
+    foreign: bool = False
+    """It is a user's, whose parameters may have any dtype."""
 
 
 def features(width: int) -> Callable[[torch.Generator, int], Tensor]:

@@ -79,7 +79,7 @@ def _sample(setup: Setup, shape: tuple[int, ...], index: int) -> Sample:
 def _values(setup: Setup, weight: Tensor) -> Tensor | None:
     values = tensors.master(weight)
     if values is None or not (tensors.is_wrapper(weight) or setup.library.packed):
-        values = tensors.values(weight, setup.library)
+        values = tensors.values(weight, setup.library.dequantize)
     return None if values is None else values.clone()
 
 

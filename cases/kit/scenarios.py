@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -79,7 +78,7 @@ def _warm(setup: Setup) -> Setup:
 def _cpu_offload(setup: Setup) -> Setup:
     if setup.fsdp == "fsdp1":
         return _options(setup, cpu_offload=fsdp.CPUOffload(offload_params=True))
-    return _options(setup, offload_policy=fsdp.CPUOffloadPolicy(setup.device.type == "cuda"))
+    return _options(setup, offload_policy=fsdp.CPUOffloadPolicy(torch.cuda.is_available()))
 
 
 def recompute(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
@@ -121,24 +120,16 @@ def _in_float32(layer: Any, dtype: torch.dtype) -> None:
     layer.register_forward_hook(lambda _, x, output: output.to(dtype))
 
 
-def _load_mixed(setup: Setup, model: nn.Module, quantize: Any, seed: int) -> nn.Module:
-    model = setup.load(model, quantize, seed)
-    for name, layer in model.named_modules():
-        if ".lora_" in name:
-            layer.float()
-        elif isinstance(layer, LowRank) or (
-            "Norm" in type(layer).__name__ and list(layer.parameters(recurse=False))
-        ):
-            _in_float32(layer, setup.dtype)
-    return model
+def _mixed_dtypes(setup: Setup) -> Setup:
+    def upcast(model: nn.Module) -> None:
+        for name, layer in model.named_modules():
+            own = list(layer.parameters(recurse=False))
+            if ".lora_" in name:  # peft's, which cast their inputs themselves
+                layer.float()
+            elif own and (isinstance(layer, LowRank) or "Norm" in type(layer).__name__):
+                _in_float32(layer, setup.dtype)
 
-
-MIXED_DTYPES = Scenario(
-    lambda setup: replace(setup, load=partial(_load_mixed, setup)),
-    dtype="bfloat16",
-    own_reference=True,
-)
-"""To be applied after any scenario that sets `load`."""
+    return replace(setup, after_loading=upcast)
 
 
 def _flat_params(setup: Setup) -> Setup:
@@ -179,6 +170,7 @@ SCENARIOS = {
     "warm": Scenario(_warm, only_order="after"),
     "mixed_bf16": _mixed(torch.bfloat16),
     "mixed_fp16": _mixed(torch.float16),
+    "mixed_dtypes": Scenario(_mixed_dtypes, dtype="bfloat16", own_reference=True),
     "tied": _model(models.TIED),
     "moe": _model(models.EXPERTS, min_ranks=2),
     "transformer": _model(models.DECODER),

@@ -43,12 +43,6 @@ Load = Callable[[nn.Module, Callable[[nn.Module], nn.Module] | None, int], nn.Mo
 """Takes the float model, the way to quantize it if that comes now, and a seed for any adapters."""
 
 
-def _in_place(
-    model: nn.Module, quantize: Callable[[nn.Module], nn.Module] | None, seed: int
-) -> nn.Module:
-    return quantize(model) if quantize else model
-
-
 def _leave(model: nn.Module) -> None:
     pass
 
@@ -80,6 +74,10 @@ class Setup:
     """See `building.rounding`."""
     gradients: bool = True
     """The check compares gradients with the reference's."""
+    stand_in: bool = False
+    """The reference is to be a float model, since the quantized one raised."""
+    bookkeeping: bool = True
+    """Off in a script, which needs no figures, and need not tell a refusal from a fault."""
 
     # What scenarios change.
     model: models.Blueprint = models.BASE
@@ -90,9 +88,9 @@ class Setup:
     """Of a 2-D mesh, whose second dimension is a pair of ranks."""
     reordered: bool = False
     """Outputs are summed in another order than the reference's."""
-    own_adapters: bool = False
-    """`load` adds adapters, in place of the kit's."""
-    load: Load = _in_place
+    load: Load | None = None
+    """Quantizes the model and adds adapters, in place of the kit's own calls."""
+    after_loading: Callable[[nn.Module], None] = _leave
     prequantized: bool = False
     from_checkpoint: Callable[[nn.Module], nn.Module] | None = None
     """For a user's model that was saved quantized: gives it, in place of its float stand-in."""
@@ -126,6 +124,10 @@ class Setup:
     def dtype(self) -> torch.dtype:
         """The one that the sharded model computes in."""
         return self.param_dtype or self.library.dtype
+
+    @property
+    def is_float32(self) -> bool:
+        return {self.dtype, self.library.dtype} == {torch.float32} and not self.model.foreign
 
     @property
     def output_tolerance(self) -> float:

@@ -16,19 +16,19 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
         return model
     mesh = setup.mesh["dp"] if "dp" in (setup.mesh_names or ()) else setup.mesh
     units = [model.get_submodule(name) for name in blocks]
-    units += [module for module in model.modules() if isinstance(module, setup.more_units)]
+    if setup.more_units:
+        units += [module for module in model.modules() if isinstance(module, setup.more_units)]
     if setup.fsdp == "fsdp2":
         for unit in (*units, model):
             fsdp.fully_shard(unit, mesh=mesh, **setup.fsdp_options)
         return model
-    options: dict[str, Any] = {"use_orig_params": True, **setup.fsdp_options}
     return fsdp.FullyShardedDataParallel(
         model,
         auto_wrap_policy=setup.wrap_policy(model, units),
         device_id=setup.device,
         device_mesh=mesh if setup.mesh_names else None,
         sync_module_states=sync,
-        **options,
+        **({"use_orig_params": True} | dict(setup.fsdp_options)),
     )
 
 

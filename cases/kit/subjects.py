@@ -1,6 +1,6 @@
 """A model under observation. The checks drive the reference and the sharded model alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -11,7 +11,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from .data import Data
 from .drivers import Driver
-from .library import Library
 from .torch_private import clean_name, tree_leaves
 
 CALIBRATION_BATCHES = 2
@@ -27,13 +26,13 @@ def free_root(model: nn.Module) -> None:
 @dataclass
 class Subject:
     model: nn.Module
-    library: Library
+    dequantize: Callable[[Tensor], Tensor | None]
     data: Data
     sources: Sequence[int]
     """The ranks whose batches this model runs: one when sharded, and all for the reference."""
     dtype: torch.dtype
     """Of its inputs."""
-    cast: Mapping[str, torch.Size] = field(default_factory=dict)
+    cast: Mapping[str, torch.Size] | None = None
     """For mixed precision without FSDP: the float model's shapes. Each forward casts floats."""
     is_reference: bool = True
     driver: Driver = field(default_factory=Driver)
@@ -103,7 +102,7 @@ class Subject:
         return {clean_name(name): parameter for name, parameter in named}
 
     def _forward(self, model: nn.Module, batch: Tensor) -> Any:
-        if not self.cast:
+        if self.cast is None:
             return model(batch)
         # Packed bytes are no numbers, whatever their dtype. Casting them is the fault sought.
         low = {

@@ -1,6 +1,6 @@
 """Reads quantized tensors without asking them to support any op."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from . import torch_private
-from .library import Library
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -60,11 +59,11 @@ def attached(owner: object, prefix: str = "", depth: int = 3) -> dict[str, Tenso
     return found
 
 
-def values(tensor: Tensor, library: Library) -> Tensor | None:
+def values(tensor: Tensor, dequantize: Callable[[Tensor], Tensor | None]) -> Tensor | None:
     """What an undistributed tensor stands for, or None if its library cannot say."""
     if type(tensor) not in (Tensor, nn.Parameter):
         with torch.no_grad():
-            if (dequantized := library.dequantize(tensor)) is not None:
+            if (dequantized := dequantize(tensor)) is not None:
                 return dequantized.detach()
     return master(tensor)
 

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 
 from . import building, tensors, weights
 from .drivers import tune
+from .library import torch_optimizer
 from .setups import Setup
 from .subjects import Subject
 from .verdict import NEGLIGIBLE, Verdict, distance
@@ -77,7 +78,7 @@ def lead(setup: Setup, subject: Subject, lessons: Sequence[Lesson]) -> list[Step
 
 
 def with_torch_optimizers(setup: Setup) -> Setup:
-    library = replace(setup.library, optimizer=lambda kind: getattr(torch.optim, kind))
+    library = replace(setup.library, optimizer=torch_optimizer)
     return replace(setup, library=library)
 
 
@@ -123,7 +124,7 @@ def _compare(setup: Setup, verdict: Verdict, which: str, wanted: Step, got: Step
             continue
         # An update is a difference of two rounded weights.
         size = tensors.rms([update])
-        rounding = torch.finfo(setup.library.dtype).eps * tensors.rms([wanted.start[name]])
+        rounding = torch.finfo(wanted.start[name].dtype).eps * tensors.rms([wanted.start[name]])
         allowed = setup.gradient_tolerance + rounding / max(size, floor)
         allowed = max(allowed, _NOISE_MARGIN * wanted.noise.get(name, 0))
         if allowed > _TOO_NOISY and size > floor:

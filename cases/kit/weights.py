@@ -90,7 +90,7 @@ def _whole(subject: Subject, tensor: Tensor) -> Tensor:
     local = tensors.local(tensor)
     part = tensors.master(local)
     if part is None:
-        part = tensors.values(local, subject.library)
+        part = tensors.values(local, subject.dequantize)
     if part is None:
         part = torch.empty(local.shape, dtype=local.dtype).copy_(local.detach())
     if isinstance(tensor, DTensor):

@@ -157,7 +157,7 @@ def _autocast(setup: Setup, model: Any) -> None:
 
 def modify(asked: Setup) -> Setup:
     """`asked` has the scenarios that accelerate carries out in its own way."""
-    setup = replace(asked, own_adapters=True, load=partial(_load, asked), rank0_load=False)
+    setup = replace(asked, load=partial(_load, asked), rank0_load=False)
     if asked.model in (models.BASE, models.TIED):
         setup = replace(setup, model=pretrained.llama(asked.model is models.TIED))
     if asked.param_dtype:

@@ -79,7 +79,7 @@ def _blueprint(spec: ModelSpec, hide_head: bool) -> models.Blueprint:
         gc.collect()  # hooks and FSDP's state keep the last model in a cycle
         return make()
 
-    return models.Blueprint(spec.locator, build, sample, _disturb)
+    return models.Blueprint(spec.locator, build, sample, _disturb, foreign=True)
 
 
 def _unpack(made: object) -> tuple[nn.Module, Tensor | None]:

@@ -28,6 +28,8 @@ def _llama(tied: bool) -> nn.Module:
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             layer.weight.data = models.linear(layer.in_features, layer.out_features).weight.data
+        elif isinstance(layer, nn.Embedding):
+            nn.init.normal_(layer.weight)
     return model
 
 
@@ -53,11 +55,11 @@ def load(
         model = reload(setup, model)
     if setup.library.trainable:
         return without_dropout(model)
-    torch.manual_seed(seed)
-    # Not the customary zeros, which would make half of the gradients zero whatever happened.
-    adapters = peft.LoraConfig(r=lora.RANK, target_modules=sorted(targets), init_lora_weights=False)
+    adapters = peft.LoraConfig(r=lora.RANK, target_modules=sorted(targets))
     adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    torch.manual_seed(seed)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
-            parameter.data = setup.rounded(parameter.data)
+            # Not the customary zeros, which would make half of the gradients zero in any case.
+            parameter.data = setup.rounded(torch.randn(parameter.shape) * 0.05).to(parameter.device)
     return without_dropout(adapted)

@@ -31,4 +31,4 @@ def modify(setup: Setup, spec: ModelSpec, name: str) -> Setup:
         return model.train()  # type: ignore[no-any-return]
 
     saved = quantized if setup.library.quantizes else None
-    return replace(setup, own_adapters=True, load=load, from_checkpoint=saved)
+    return replace(setup, load=load, from_checkpoint=saved)

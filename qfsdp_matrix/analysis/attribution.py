@@ -26,7 +26,7 @@ class Attribution:
     def cells(self, case: Case, checks: list[str]) -> Iterator[Cell]:
         red = {}
         for check, outcome in self.observe(case, checks):
-            if outcome.status in RED and outcome.stage != "import":
+            if outcome.status in RED | {"unsupported"} and outcome.stage != "import":
                 red[check] = outcome
             else:
                 yield _cell(case, check, outcome)
@@ -49,16 +49,20 @@ class Attribution:
     def _own(self, case: Case, check: str) -> Outcome:
         """The outcome, less what the platform does to a float model too."""
         outcome = self._one(case, check)
-        if outcome.status not in RED:
+        if outcome.status not in RED | {"unsupported"}:
             return outcome
         control = self._one(self.control_for(case), check)
+        if outcome.status == "unsupported":
+            if case.backend == self.roles.control or symptom(control) != symptom(outcome):
+                return outcome
+            return _untested(outcome, "is refused too")
         if control.status in RED and (whose := self.whose_on_any_machine(case, control)):
             # No machine would do better, so this is the user's answer.
             alike = symptom(control) == symptom(outcome)
             return outcome.model_copy(update={"blame": whose if alike else None})
         if control.status not in RED or case.backend == self.roles.control:
             return outcome
-        how = "the same way"
+        how = "fails the same way"
         if outcome.status == "wrong":
             for cause, message in (outcome.faults or {outcome.cause: outcome.message}).items():
                 if cause == outcome.cause and cause not in control.faults:
@@ -70,9 +74,8 @@ class Attribution:
         elif symptom(control) != symptom(outcome):
             if self._stands_alone(case, check, outcome, control):
                 return outcome
-            how = "here too, in another way, so this may be the platform's fault"
-        reason = f"the float control fails {how}: {outcome.message}"
-        return outcome.model_copy(update={"status": "untested", "message": reason, "cause": ""})
+            how = "fails here too, in another way, so this may be the platform's fault"
+        return _untested(outcome, how)
 
     def _stands_alone(self, case: Case, check: str, outcome: Outcome, control: Outcome) -> bool:
         """Whether something shows a loud failure to be the backend's, though the control fails."""
@@ -121,6 +124,11 @@ class Attribution:
             yield replace(case, scenario=self.roles.scenario, world_size=size)
         if case.scenarios[1:]:
             yield from (replace(case, scenario=part) for part in case.scenarios)
+
+
+def _untested(outcome: Outcome, how: str) -> Outcome:
+    reason = f"the float control {how}: {outcome.message}"
+    return outcome.model_copy(update={"status": "untested", "message": reason, "cause": ""})
 
 
 def _wording(outcome: Outcome) -> tuple[str, str]:

@@ -157,6 +157,14 @@ def parser() -> argparse.ArgumentParser:
     add("--device", choices=DEVICES)
     add("--timeout", metavar="SECONDS", type=seconds, help="this and the five above go to `run`")
 
+    repro = command("repro", "write one cell as a Python file that needs no harness")
+    repro.add_argument("cell", metavar="CELL")
+    repro.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
+    repro.add_argument(
+        "--adapter", dest="adapters", metavar="FILE.py:CLASS", action="append", default=[]
+    )
+    repro.add_argument("--seed", metavar="N", type=_whole(0, 2**32 - 1), default=0)
+
     doctor = command("doctor", "show what is installed, and what can run here")
     doctor.set_defaults(forks=True, launcher="auto", device="auto")
     return root

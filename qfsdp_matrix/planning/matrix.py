@@ -74,6 +74,11 @@ class Matrix:
         cells = ((case, check) for case, checks in self.plan.items() for check in checks)
         return sorted({size for cell in cells for size in self.suite.launches(*cell)})
 
+    def script(self, case: Case, check: str) -> str:
+        backend = self.backends[case.backend]
+        adapter, recipe = locators.load(backend.locator)(), backend.recipes[case.recipe]
+        return self.suite.script(case, check, adapter, recipe, self.selection.seed)
+
     def file_digests(self) -> dict[str, str]:
         named = [*self.selection.adapters, self.selection.model or ""]
         files = filter(None, map(locators.file_of, named))

@@ -46,7 +46,7 @@ def signature(cell: Cell, scope: str = "") -> str:
     """The same for every cell of one cause, in every run. `scope` tells like causes apart."""
     if cell.status == "pass":
         return ""
-    stage = cell.stage if cell.stage in _BUILD_STAGES else ""
+    stage = cell.stage if cell.stage in _BUILD_STAGES and not cell.blame else ""
     return named(cell.blame or cell.backend, stage, symptom(cell), *filter(None, [scope]))
 
 

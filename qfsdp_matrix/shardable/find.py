@@ -129,6 +129,8 @@ def _is_layer(module: nn.Module) -> bool:
     parameters = [tensor for (_, table), tensor in own.items() if table == PARAMETERS]
     if any(map(_may_be_codes, parameters)):
         return True
+    if parameters and _hides_its_scales(module):
+        return True
     wide = any(tensor.dtype == torch.int64 and tensor.ndim > 1 for tensor in parameters)
     if not wide and not any(map(_may_be_codes, own.values())):
         return False
@@ -139,6 +141,18 @@ def _is_layer(module: nn.Module) -> bool:
         buffer for child in module.children() if _is_part(child) for buffer in child.buffers()
     ]
     return any(map(_is_float, beside))
+
+
+def _hides_its_scales(module: nn.Module) -> bool:
+    """Codes may be viewed as floats. Then a layer gives itself away by how it keeps the rest."""
+    kind = type(module)
+    saves_itself = any(
+        getattr(kind, name) is not getattr(nn.Module, name)
+        for name in ("state_dict", torch_private.SAVE)
+    )
+    if not saves_itself or any(p.requires_grad for p in module.parameters(recurse=False)):
+        return False
+    return any(not (table or isinstance(v, Tensor)) for (_, table), v in _held(module).items())
 
 
 def _is_part(module: nn.Module) -> bool:

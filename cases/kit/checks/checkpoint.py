@@ -3,7 +3,6 @@
 With the same weights, scales that the checkpoint lost would be right by accident.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,24 +18,21 @@ from ..verdict import Verdict
 OUTPUT, STRUCTURE = "output.pt", "structure.pt"
 
 
-def _quantizing(setup: Setup, quantize: Any) -> Setup:
-    library = replace(setup.library, quantize=quantize, quantize_sharded=quantize)
-    return replace(setup, library=library)
-
-
 def save(setup: Setup) -> Tensor:
     """Save a sharded model, and beside it its output for the shared input, which is returned."""
     library = setup.library
 
-    def quantize(model: nn.Module, calibrate: Any) -> nn.Module:
-        how = library.quantize if setup.order == "before" else library.quantize_sharded
-        model = how(model, calibrate)
-        if (structure := library.structure(model)) is not None and setup.rank == 0:
-            torch.save(structure, setup.folder / STRUCTURE)
+    def noting_its_structure(model: nn.Module, calibrate: Any) -> nn.Module:
+        quantize = library.quantize if setup.order == "before" else library.quantize_sharded
+        model = quantize(model, calibrate)
+        if library.structure:
+            structure = library.structure(model)
+            if setup.rank == 0:
+                torch.save(structure, setup.folder / STRUCTURE)
         return model
 
     setup.folder.mkdir(parents=True, exist_ok=True)
-    subject = building.sharded(_quantizing(setup, quantize))
+    subject = building.sharded(setup, using=noting_its_structure if library.structure else None)
     with setup.under_test():
         subject.driver.save_model(subject.model, setup.folder / "checkpoint")
         output = subject.output(SHARED, 0)
@@ -47,13 +43,13 @@ def save(setup: Setup) -> Tensor:
 
 def restore(setup: Setup) -> Tensor:
     """Load it into another model, and return that one's output."""
-    file, library = setup.folder / STRUCTURE, setup.library
-    saved = [torch.load(file, weights_only=False) if setup.rank == 0 and file.exists() else None]
-    with setup.under_test():
-        dist.broadcast_object_list(saved)
-    if saved[0] is not None:
-        setup = _quantizing(setup, lambda model, calibrate: library.restore(model, saved[0]))
-    subject = building.sharded(setup, other_weights=True)
+
+    def from_its_structure(model: nn.Module, calibrate: Any) -> nn.Module:
+        structure = torch.load(setup.folder / STRUCTURE, weights_only=False)
+        return setup.library.restore(model, structure)
+
+    using = from_its_structure if setup.library.structure else None
+    subject = building.sharded(setup, other_weights=True, using=using)
     with setup.under_test():
         subject.driver.load_model(subject.model, setup.folder / "checkpoint")
         return subject.output(SHARED, 0)

@@ -19,16 +19,19 @@ _UNRELATED = 0.2  # scrambled codes correlate by about 0.02, and one-bit weights
 class Expected(NamedTuple):
     outputs: dict[int, Tensor]
     unquantized: dict[int, Tensor]
-    fraction: float
-    skipped: bool
+    fraction: float = 1.0
+    skipped: bool = False
 
 
 def expect(setup: Setup) -> Expected:
-    reference, floats = building.reference(setup), building.reference(setup, quantize=False)
-    calls = fidelity.watch(reference.model)
-    outputs = {source: reference.output(source, 0) for source in (*reference.sources, SHARED)}
+    quantized, floats = building.reference(setup), building.reference(setup, quantize=False)
+    if setup.bookkeeping:
+        calls = fidelity.watch(quantized.model)
+    outputs = {source: quantized.output(source, 0) for source in (*setup.sources, SHARED)}
     unquantized = {source: floats.output(source, 0) for source in (0, SHARED)}
-    fraction = fidelity.quantized_fraction(reference, floats, calls)
+    if not setup.bookkeeping:
+        return Expected(outputs, unquantized)
+    fraction = fidelity.quantized_fraction(quantized, floats, calls)
     skipped = not fraction and skipping.skips_every_layer(setup)
     return Expected(outputs, unquantized, fraction, skipped)
 
@@ -38,7 +41,7 @@ def _against_float(setup: Setup, expected: Expected, shared: Tensor, verdict: Ve
     output, floats = expected.outputs[0], expected.unquantized[0]
     if not setup.library.optimizer_state:
         verdict.metrics["quantized_fraction"] = round(expected.fraction, 3)
-    if expected.skipped:
+    if setup.bookkeeping and expected.skipped:
         verdict.unsupported(skipping.REASON)
         return
     if not math.isfinite(error := distance(output, floats)):

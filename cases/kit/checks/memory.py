@@ -13,7 +13,7 @@ from ..check import Check
 from ..setups import Setup
 from ..subjects import Subject
 from ..verdict import Verdict
-from .resume import Run
+from . import resume
 
 _SLACK = 1.25  # for scales that every rank keeps whole
 _TABLES = 1280  # bytes for each layer that do not grow with it, such as a code book
@@ -44,8 +44,11 @@ def _measure(setup: Setup, build: Callable[..., Subject], quantize: bool) -> Foo
     with setup.under_test():
         parameters = {name: storage.own_bytes(p) for name, p in subject.parameters().items()}
         if setup.library.optimizer_state:
-            run = Run(setup if quantize else training.with_torch_optimizers(setup), subject)
-            run.step(0)
+            if quantize:
+                optimizer = resume.new_optimizer(setup, subject)
+            else:
+                optimizer = resume.new_optimizer(training.with_torch_optimizers(setup), subject)
+            resume.step(setup, subject, optimizer, 0)
         storage.release_gathered(subject.model)  # or a calibrated model would seem to gather less
         # After a forward, so that whatever the first one caches is counted.
         with torch.no_grad(), storage.GatherCounter() as counter:
@@ -61,7 +64,9 @@ def _measure(setup: Setup, build: Callable[..., Subject], quantize: bool) -> Foo
 
 def expect(setup: Setup) -> Expected:
     quantized, floats = (_measure(setup, building.reference, q) for q in (True, False))
-    skipped = quantized.held >= floats.held and skipping.skips_every_layer(setup)
+    skipped = (
+        setup.bookkeeping and quantized.held >= floats.held and skipping.skips_every_layer(setup)
+    )
     return Expected(quantized, floats, skipped)
 
 

@@ -1,6 +1,6 @@
 """A run that is saved and loaded into a used model goes on as the run that never stopped."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,21 +17,18 @@ _RATE = 3e-3
 NOT_LOADED = "the saved adapters are not loaded"
 
 
-class Run:
-    def __init__(self, setup: Setup, subject: Subject) -> None:
-        self.setup, self.subject = setup, subject
-        trainable = [p for p in subject.model.parameters() if p.requires_grad]
-        self.optimizer = subject.driver.optimizer(
-            setup.library.optimizer("AdamW"), trainable, lr=_RATE
-        )
+def new_optimizer(setup: Setup, subject: Subject) -> Any:
+    trainable = [p for p in subject.model.parameters() if p.requires_grad]
+    return subject.driver.optimizer(setup.library.optimizer("AdamW"), trainable, lr=_RATE)
 
-    def step(self, index: object) -> None:
-        # Seeded, so that a recipe that rounds at random does so alike in both runs.
-        torch.manual_seed(derive_seed(self.setup.seed, "step", index))
-        self.subject.backward(index)
-        self.optimizer.step()
-        self.setup.library.after_step(self.subject.model)
-        self.optimizer.zero_grad()
+
+def step(setup: Setup, subject: Subject, optimizer: Any, index: object) -> None:
+    # Seeded, so that a recipe that rounds at random does so alike in both runs.
+    torch.manual_seed(derive_seed(setup.seed, "step", index))
+    subject.backward(index)
+    optimizer.step()
+    setup.library.after_step(subject.model)
+    optimizer.zero_grad()
 
 
 class Sequel(NamedTuple):
@@ -40,38 +37,39 @@ class Sequel(NamedTuple):
     output: Tensor
 
 
-def _go_on(run: Run) -> Sequel:
-    start = weights.read(run.subject)
+def _go_on(setup: Setup, subject: Subject, optimizer: Any) -> Sequel:
+    start = weights.read(subject)
     for index in AFTER:
-        run.step(index)
-    return Sequel(start, weights.read(run.subject), run.subject.output(SHARED, 0))
+        step(setup, subject, optimizer, index)
+    return Sequel(start, weights.read(subject), subject.output(SHARED, 0))
 
 
 def expect(setup: Setup) -> None:
     """Nothing to compare with, but a recipe that cannot step without FSDP must be reported so."""
-    Run(setup, building.reference(setup)).step(0)
+    subject = building.reference(setup)
+    step(setup, subject, new_optimizer(setup, subject), 0)
 
 
 def stop_and_resume(setup: Setup, verdict: Verdict, adapters_only: bool, cause: str) -> None:
     folder = setup.folder / ("adapters" if adapters_only else "run")
     subject = building.sharded(setup)
     with setup.under_test():
-        first = Run(setup, subject)
+        optimizer = new_optimizer(setup, subject)
         only = weights.structure(subject)[0] if adapters_only else None
         for index in BEFORE:
-            first.step(index)
-        subject.driver.save_run(subject.model, first.optimizer, folder, only)
-        wanted = _go_on(first)
-    del first, subject
+            step(setup, subject, optimizer, index)
+        subject.driver.save_run(subject.model, optimizer, folder, only)
+        wanted = _go_on(setup, subject, optimizer)
+    del optimizer, subject
 
     subject = building.sharded(setup, other_weights=not adapters_only, other_seed=True)
     with setup.under_test():
-        second = Run(setup, subject)
+        optimizer = new_optimizer(setup, subject)
         subject.output(setup.source, "used")
         subject.evaluate(setup.source, "used")
-        second.step("used")
-        subject.driver.load_run(subject.model, second.optimizer, folder, only)
-        got = _go_on(second)
+        step(setup, subject, optimizer, "used")
+        subject.driver.load_run(subject.model, optimizer, folder, only)
+        got = _go_on(setup, subject, optimizer)
 
     for name, saved in wanted.start.items() if adapters_only else ():
         verdict.compare(NOT_LOADED, name, got.start[name], saved, setup.output_tolerance)

@@ -1,0 +1,107 @@
+"""The part of every script that starts the ranks. It is copied like the kit, and never run here."""
+
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from ..kit import building
+from ..kit.check import Check
+from ..kit.setups import Setup
+from ..kit.verdict import Verdict
+
+CANNOT_TELL = 125
+"""What `git bisect run` takes for "skip this one"."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    setup: Setup
+    check: Check
+    launches: tuple[int, ...]
+    grouped: bool
+    backend_on_gpus: str
+    packages: tuple[str, ...]
+    capability: tuple[int, int] | None
+    preload: Callable[[str], None] | None
+    rounds: bool
+    seconds: int
+    expected: str
+
+
+def run_rank(cell: Cell, rank: int, launch: int, folder: Path, verdicts: Any) -> None:
+    setup, ranks = cell.setup, cell.launches[launch]
+    on_gpus = torch.cuda.device_count() >= max(cell.launches)
+    device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
+    globals().update(RANK=rank, LAUNCH=launch, FOLDER=folder, DEVICE=device, LOADED=[])
+    os.setpgid(0, 0)
+    if on_gpus:
+        torch.cuda.set_device(device)
+    if cell.preload:
+        cell.preload(device.type)
+    verdict = Verdict()
+    if setup.param_dtype:
+        globals().update(STAND_IN=False, ROUNDING=0.0)
+        try:
+            expected = cell.check.expect(setup)
+            if cell.rounds:
+                globals().update(ROUNDING=building.rounding(setup))
+        except Exception as error:
+            print(f"no reference runs under this policy, so only an error can tell: {error!r}")
+            globals().update(STAND_IN=True)
+            expected = cell.check.expect(setup)
+    else:
+        expected = cell.check.expect(setup)
+    if setup.rank0_load and not launch:
+        building.load_on_rank0(setup, cell.check.loads)
+    if cell.grouped:
+        backend = cell.backend_on_gpus if on_gpus else "gloo"
+        dist.init_process_group(backend, f"file://{folder}/{launch}", rank=rank, world_size=ranks)
+    cell.check.verify(setup, expected, verdict)
+    status = "untested" if setup.stand_in and expected is not None else verdict.status
+    print(f"actual, on rank {rank} ({device}): {status}", verdict.message, flush=True)
+    verdicts.put(status)
+    if cell.grouped:
+        dist.barrier()
+    os._exit(0)
+
+
+def main(cell: Cell) -> int:
+    print(*(f"{name} {version(name)}" for name in cell.packages), sep=", ")
+    print(cell.expected, flush=True)
+    if cell.capability:
+        enough = torch.cuda.device_count() >= max(cell.launches)
+        if not (enough and torch.cuda.get_device_capability() >= cell.capability):
+            print(f"this needs {max(cell.launches)} GPUs of capability {cell.capability} or later")
+            return CANNOT_TELL
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    verdicts = mp.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        for launch in tuple(range(len(cell.launches))):
+            arguments, count = (launch, Path(folder), verdicts), cell.launches[launch]
+            ranks: Any = mp.spawn(partial(run_rank, cell), arguments, count, join=False)
+            deadline = time.monotonic() + cell.seconds
+            try:
+                while not ranks.join(1, grace_period=1):
+                    if time.monotonic() > deadline:
+                        sys.exit(f"actual: the ranks hang for {cell.seconds} s")
+            finally:
+                for process in ranks.processes:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+            statuses = {verdicts.get() for _ in range(count)} - {"pass"}
+            if statuses:
+                return CANNOT_TELL if statuses == {"untested"} else 1
+    return 0
