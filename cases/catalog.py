@@ -97,7 +97,7 @@ def _preload_model(model: ModelSpec) -> None:
 
 CATALOG = Suite(
     version=2,
-    roles=Roles(control="control", scenario="base"),
+    roles=Roles(control="control", scenario="base", cure="shardable", framework=accelerate.NAME),
     scenarios=tuple(SCENARIOS),
     profile=scenarios_of,
     packages={accelerate.NAME: accelerate.PACKAGES},

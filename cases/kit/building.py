@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from . import models, tensors
-from .data import Data, derive_seed
+from .data import derive_seed
 from .library import Quantize
 from .lora import add_lora
 from .setups import Setup
@@ -24,14 +24,25 @@ def _given(setup: Setup, other_weights: bool) -> Subject:
     if other_weights:
         setup.model.disturb(model)
     if not (setup.library.trainable or setup.load):
-        model = add_lora(model)
+        model = add_lora(model.requires_grad_(False))
     if not setup.is_float32:
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data = setup.rounded(parameter.data)
-    data = Data(setup.model.sample, setup.seed, setup.device)
-    library = setup.library
-    return Subject(model.to(setup.device), library.dequantize, data, setup.sources, library.dtype)
+    return Subject(
+        model.to(setup.device),
+        setup.library.dequantize,
+        setup.model.sample,
+        setup.seed,
+        setup.device,
+        setup.sources,
+        setup.library.dtype,
+        not (setup.model.foreign or setup.load),
+    )
+
+
+def _blocks(setup: Setup, model: nn.Module) -> list[str]:
+    return models.blocks(model) if setup.model.blocks is None else [*setup.model.blocks]
 
 
 def _load(
@@ -63,7 +74,7 @@ def reference(setup: Setup, quantize: bool = True) -> Subject:
     shapes = _float_shapes(setup) if setup.param_dtype else None
     subject = _given(setup, False)
     like_fsdp2 = setup.gradients and setup.fsdp == "fsdp2"
-    blocks = models.blocks(subject.model) if like_fsdp2 else None
+    blocks = _blocks(setup, subject.model) if like_fsdp2 else []
     # A model that is already sharded calibrates under its mixed-precision policy.
     if setup.param_dtype and setup.order == "after":
         subject.dtype, subject.cast = setup.dtype, shapes
@@ -73,7 +84,7 @@ def reference(setup: Setup, quantize: bool = True) -> Subject:
         setup.adjust_reference(subject.model)
     if setup.param_dtype:
         subject.dtype, subject.cast = setup.dtype, shapes
-    if blocks is not None and like_fsdp2:
+    if like_fsdp2:
         sum_gradients_like_fsdp2(subject.model, blocks)
     return subject
 
@@ -126,7 +137,7 @@ def sharded(
     seed = derive_seed(setup.seed, "again") if other_weights or other_seed else setup.seed
     subject = _given(setup, other)
     subject.sources, subject.is_reference = [setup.source], False
-    blocks = models.blocks(subject.model)
+    blocks = _blocks(setup, subject.model)
     standard = quantize and not (other_weights or other_seed)
     first = setup.order == "before" and quantize
 

@@ -1,8 +1,6 @@
 """Seeded batches. Any rank can make any rank's, which is how it runs the reference."""
 
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,19 +13,11 @@ def derive_seed(*key: object) -> int:
     return zlib.crc32(repr(key).encode())
 
 
-@dataclass(frozen=True)
-class Data:
-    sample: Callable[[torch.Generator, int], Tensor]
-    seed: int
-    device: torch.device
+def generator(key: tuple[object, ...]) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*key))
 
-    def batch(self, source: int, index: object) -> Tensor:
-        return self.sample(self._generator("batch", source, index), source).to(self.device)
 
-    def output_gradient(self, source: int, index: object, output: Tensor) -> Tensor:
-        """The loss is linear in the output, so an output's last bit cannot change a gradient."""
-        generator = self._generator("gradient", source, index)
-        return (torch.randn(output.shape, generator=generator) / 16).to(output)
-
-    def _generator(self, *key: object) -> torch.Generator:
-        return torch.Generator().manual_seed(derive_seed(self.seed, *key))
+def output_gradient(seed: int, source: int, index: object, output: Tensor) -> Tensor:
+    """The loss is linear in the output, so an output's last bit cannot change a gradient."""
+    drawn = torch.randn(output.shape, generator=generator((seed, "gradient", source, index)))
+    return (drawn / 16).to(output)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-RANK = 4
+LORA_RANK = 4
 
 
 class LowRank(nn.Module):
@@ -13,9 +13,9 @@ class LowRank(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.a = nn.Parameter(torch.randn(RANK, inputs) * inputs**-0.5)
+        self.a = nn.Parameter(torch.randn(LORA_RANK, inputs) * inputs**-0.5)
         # Not the customary zeros, which would make the gradient of `a` zero whatever happened.
-        self.b = nn.Parameter(torch.randn(outputs, RANK) * 0.1)
+        self.b = nn.Parameter(torch.randn(outputs, LORA_RANK) * 0.1)
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.a.T @ self.b.T
@@ -37,16 +37,10 @@ class Lora(nn.Module):
         return output
 
 
-def add_lora(model: nn.Module) -> nn.Module:
-    """Freeze the model, and put an adapter beside each Linear."""
-
-    def wrap(module: nn.Module) -> nn.Module:
-        if isinstance(module, nn.Linear):
-            return Lora(module)
-        # Its forward reads its Linear's weight and never calls the layer.
-        if not isinstance(module, nn.MultiheadAttention):
-            for name, child in module.named_children():
-                setattr(module, name, wrap(child))
-        return module
-
-    return wrap(model.requires_grad_(False))
+def add_lora(module: nn.Module) -> nn.Module:
+    """Put an adapter beside each Linear."""
+    # An attention layer reads its Linear's weight and never calls the layer.
+    if not isinstance(module, nn.Linear | nn.MultiheadAttention):
+        for name, child in module.named_children():
+            setattr(module, name, add_lora(child))
+    return Lora(module) if isinstance(module, nn.Linear) else module

@@ -20,7 +20,9 @@ class Blueprint:
     disturb: Callable[[nn.Module], None] = lambda model: None
     """Gives other weights to a model that builds the same ones whatever the seed."""
     foreign: bool = False
-    """It is a user's, whose parameters may have any dtype."""
+    """It is a user's, whose parameters may have any dtype, and whose output any form."""
+    blocks: tuple[str, ...] | None = None
+    """Their names, if those are known beforehand."""
 
 
 def features(width: int) -> Callable[[torch.Generator, int], Tensor]:

@@ -141,8 +141,9 @@ class Setup:
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        ranks = dist.get_world_size()
-        shape = (ranks // 2, 2) if self.mesh_names else (ranks,)
+        if not self.mesh_names:
+            return init_device_mesh(self.device.type, (dist.get_world_size(),))
+        shape = dist.get_world_size() // 2, 2
         return init_device_mesh(self.device.type, shape, mesh_dim_names=self.mesh_names)
 
     def rounded(self, weight: torch.Tensor) -> torch.Tensor:

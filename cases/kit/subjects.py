@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from .data import Data
+from . import data
 from .drivers import Driver
 from .torch_private import clean_name, tree_leaves
 
@@ -26,23 +26,29 @@ def free_root(model: nn.Module) -> None:
 @dataclass
 class Subject:
     model: nn.Module
-    dequantize: Callable[[Tensor], Tensor | None]
-    data: Data
+    values_of: Callable[[Tensor], Tensor | None]
+    """Dequantizes a weight."""
+    sample: Callable[[torch.Generator, int], Tensor]
+    seed: int
+    device: torch.device
     sources: Sequence[int]
     """The ranks whose batches this model runs: one when sharded, and all for the reference."""
     dtype: torch.dtype
     """Of its inputs."""
+    returns_a_tensor: bool
     cast: Mapping[str, torch.Size] | None = None
     """For mixed precision without FSDP: the float model's shapes. Each forward casts floats."""
     is_reference: bool = True
     driver: Driver = field(default_factory=Driver)
 
     def input(self, source: int, index: object) -> Tensor:
-        batch = self.data.batch(source, index)
-        return batch.to(self.dtype) if batch.is_floating_point() else batch
+        batch = self.sample(data.generator((self.seed, "batch", source, index)), source)
+        return batch.to(self.device, self.dtype if batch.is_floating_point() else None)
 
     def call(self, batch: Tensor) -> Tensor:
-        output = self._forward(self.model, batch)
+        output: Tensor = self._forward(self.model, batch)
+        if self.returns_a_tensor:
+            return output
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.is_floating_point():
                 return leaf
@@ -85,7 +91,7 @@ class Subject:
             with self.driver.micro_batch(self.model, micro, micro_batches, sync):
                 batch = self.input(source, key)
                 output = self.call(batch.requires_grad_(batch.is_floating_point()))
-                self.driver.backward(output, self.data.output_gradient(source, key, output))
+                self.driver.backward(output, data.output_gradient(self.seed, source, key, output))
             inputs[source] = None if batch.grad is None else batch.grad.cpu()
             for parameter in self.model.parameters() if self.is_reference else ():
                 if (gradient := parameter.grad) is not None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -19,6 +20,11 @@ no_torch_function: Any = torch._C.DisableTorchFunction
 def awaited(tensor: torch.Tensor) -> torch.Tensor:
     """The result of a collective, without the wrapper that stands for it while it is under way."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def clean_name(name: str) -> str:

@@ -35,10 +35,8 @@ def distance(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
         return math.inf
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     gap = float((actual - expected).norm())
-    size = max(float(expected.norm()), floor * expected.numel() ** 0.5)
-    if gap == 0:
-        return 0.0
-    return gap / size if size and math.isfinite(gap) else math.inf
+    size = max(float(expected.norm()), floor * expected.numel() ** 0.5 if floor else 0.0)
+    return gap and (gap / size if size and math.isfinite(gap) else math.inf)
 
 
 @dataclass
@@ -76,8 +74,9 @@ class Verdict:
         """Take in a verdict that was reached apart, and whose faults rank after this one's."""
         if later.closest:
             self._note(*later.closest)
-        for cause, message in later.faults.items():
-            self.wrong(cause, message.removeprefix(f"{cause}: "), later.stage)
+        if later.status == "wrong":
+            self.wrong(later.cause, later.message.removeprefix(f"{later.cause}: "), later.stage)
+        self.faults |= {k: v for k, v in later.faults.items() if k not in self.faults}
         if later.status == "untested":
             self.untested(later.message)
 

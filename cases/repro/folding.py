@@ -136,6 +136,11 @@ class Folder(ast.NodeTransformer):
                 return Known(tuple(element.value for element in node.elts))  # type: ignore[attr-defined]
         return node
 
+    def visit_List(self, node: ast.List) -> ast.expr:
+        self.generic_visit(node)
+        node.elts = [part for element in node.elts for part in _spread(element)]
+        return node
+
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.left, ast.Dict) and isinstance(node.right, Known):
@@ -248,8 +253,7 @@ class Folder(ast.NodeTransformer):
         elif self._remember(target, value):
             return []
         node.value = value
-        same = ast.dump(value) == ast.dump(node.targets[0]).replace("Store()", "Load()")
-        return [] if same else node
+        return [] if _path(value) and _path(value) == _path(node.targets[0]) else node
 
     def visit_If(self, node: ast.If) -> Any:
         if isinstance(test := self.test(node.test), Known):
@@ -289,7 +293,16 @@ class Folder(ast.NodeTransformer):
         return node if node.body else node.finalbody
 
 
+def _path(node: ast.expr) -> str:
+    """Of a name or of its attributes. Empty for anything else."""
+    if isinstance(node, ast.Attribute):
+        return (owner := _path(node.value)) and f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def _spread(node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.Starred) and isinstance(node.value, Known):
         return [Known(item) for item in node.value.value]
+    if isinstance(node, ast.Starred) and isinstance(node.value, ast.Tuple):
+        return node.value.elts
     return [node]

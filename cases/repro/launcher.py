@@ -31,6 +31,8 @@ class Cell:
     setup: Setup
     check: Check
     launches: tuple[int, ...]
+    order: tuple[int, ...]
+    """The launches' numbers."""
     grouped: bool
     backend_on_gpus: str
     packages: tuple[str, ...]
@@ -43,12 +45,11 @@ class Cell:
 
 def run_rank(cell: Cell, rank: int, launch: int, folder: Path, verdicts: Any) -> None:
     setup, ranks = cell.setup, cell.launches[launch]
-    on_gpus = torch.cuda.device_count() >= max(cell.launches)
-    device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
+    gpu = rank if torch.cuda.device_count() >= max(cell.launches) else -1
+    device = torch.device(f"cuda:{gpu}" if gpu >= 0 else "cpu")
     globals().update(RANK=rank, LAUNCH=launch, FOLDER=folder, DEVICE=device, LOADED=[])
+    torch.cuda.set_device(gpu)
     os.setpgid(0, 0)
-    if on_gpus:
-        torch.cuda.set_device(device)
     if cell.preload:
         cell.preload(device.type)
     verdict = Verdict()
@@ -67,31 +68,37 @@ def run_rank(cell: Cell, rank: int, launch: int, folder: Path, verdicts: Any) ->
     if setup.rank0_load and not launch:
         building.load_on_rank0(setup, cell.check.loads)
     if cell.grouped:
-        backend = cell.backend_on_gpus if on_gpus else "gloo"
+        backend = cell.backend_on_gpus if gpu >= 0 else "gloo"
         dist.init_process_group(backend, f"file://{folder}/{launch}", rank=rank, world_size=ranks)
     cell.check.verify(setup, expected, verdict)
-    status = "untested" if setup.stand_in and expected is not None else verdict.status
-    print(f"actual, on rank {rank} ({device}): {status}", verdict.message, flush=True)
-    verdicts.put(status)
+    if setup.stand_in and expected is not None:
+        verdict.status, verdict.message = "untested", "nothing raised"
+    print(f"actual, on rank {rank} ({device}): {verdict.status}", verdict.message, flush=True)
+    verdicts.put(verdict.status)
     if cell.grouped:
         dist.barrier()
     os._exit(0)
 
 
 def main(cell: Cell) -> int:
-    print(*(f"{name} {version(name)}" for name in cell.packages), sep=", ")
-    print(cell.expected, flush=True)
+    print(
+        *(f"{name} {version(name)}" for name in cell.packages), cell.expected, sep="\n", flush=True
+    )
     if cell.capability:
         enough = torch.cuda.device_count() >= max(cell.launches)
         if not (enough and torch.cuda.get_device_capability() >= cell.capability):
             print(f"this needs {max(cell.launches)} GPUs of capability {cell.capability} or later")
             return CANNOT_TELL
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    verdicts = mp.get_context("spawn").SimpleQueue()
+    start = "spawn" if torch.cuda.device_count() else "fork"
+    if torch.cuda.device_count() < max(cell.launches):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    verdicts = mp.get_context(start).SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        for launch in tuple(range(len(cell.launches))):
+        for launch in cell.order:
             arguments, count = (launch, Path(folder), verdicts), cell.launches[launch]
-            ranks: Any = mp.spawn(partial(run_rank, cell), arguments, count, join=False)
+            ranks: Any = mp.start_processes(
+                partial(run_rank, cell), arguments, count, join=False, start_method=start
+            )
             deadline = time.monotonic() + cell.seconds
             try:
                 while not ranks.join(1, grace_period=1):
@@ -101,7 +108,6 @@ def main(cell: Cell) -> int:
                 for process in ranks.processes:
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
-            statuses = {verdicts.get() for _ in range(count)} - {"pass"}
-            if statuses:
+            if statuses := {verdicts.get() for _ in range(count)} - {"pass"}:
                 return CANNOT_TELL if statuses == {"untested"} else 1
     return 0

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import re
 import sys
 from collections import defaultdict
 from typing import Any
@@ -21,6 +22,14 @@ _SECTIONS = {
     "The comparison": ("verdict", "qfsdp_cases.kit"),
     "The ranks": ("launcher",),
 }
+
+
+# Before torch is imported. The ranks stay on this machine, with one thread each.
+_ENVIRONMENT = (
+    "os.environ.update(GLOO_SOCKET_IFNAME='lo', NCCL_SOCKET_IFNAME='lo', OMP_NUM_THREADS='1',"
+    " HF_HUB_OFFLINE='1')"
+)
+_MOST_LINES = 250
 
 
 def _place(key: str) -> tuple[int, int]:
@@ -77,12 +86,17 @@ def _is_import(node: Any) -> bool:
     return isinstance(node, ast.Import | ast.ImportFrom)
 
 
-def _imports(statements: dict[str, Any], names: dict[str, str]) -> dict[str, list[str]]:
+def _imports(
+    statements: dict[str, Any], names: dict[str, str], used: set[str]
+) -> dict[str, list[str]]:
     """The lines that import from each package."""
     plain, members = defaultdict(set), defaultdict(set)
+    renamed = {a.name for node in statements.values() for a in node.names if a.asname}
     for key, node in statements.items():
         for alias in node.names:
             natural = alias.name.partition(".")[0] if isinstance(node, ast.Import) else alias.name
+            if isinstance(node, ast.Import) and not alias.asname and alias.name in renamed - used:
+                continue
             text = alias.name if names[key] == natural else f"{alias.name} as {names[key]}"
             if isinstance(node, ast.Import):
                 plain[natural].add(text)
@@ -125,8 +139,9 @@ def text(program: Program, main: str, docstring: str, verbatim: str, cannot_tell
                 part.name, part.body = names.get(part.name, part.name), part.body or [ast.Pass()]
         return ast.unparse(ast.fix_missing_locations(node)).replace("\n\n", "\n")
 
-    imports = _imports({k: n for k, n in definitions.items() if _is_import(n)}, names)
-    lines = [f'"""{docstring}"""', *imports.pop("sys"), *imports.pop("torch")]
+    used = {name.partition("@")[0] for name in sources.loads([*definitions.values()])}
+    imports = _imports({k: n for k, n in definitions.items() if _is_import(n)}, names, used)
+    lines = [f'"""{docstring}"""', *imports.pop("sys"), _ENVIRONMENT, *imports.pop("torch")]
     if libraries := [line for top in imports for line in imports[top]]:
         lines += ["try:", *(f"    {line}" for line in libraries), "except Exception as error:"]
         lines += [f"    sys.exit(print(f'cannot tell: {{error!r}}') or {cannot_tell})"]
@@ -139,4 +154,7 @@ def text(program: Program, main: str, docstring: str, verbatim: str, cannot_tell
         if parts:
             lines += ["", f"# {title}", "\n\n".join(parts)]
     lines += ["", "if __name__ == '__main__':", f"    sys.exit({names[main]}())", ""]
-    return "\n".join(lines)
+    script = "\n".join(lines)
+    if script.count("\n") < _MOST_LINES or verbatim:
+        return script
+    return re.sub(r"\n\n(?=def |class |@)", "\n", script)

@@ -5,13 +5,14 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+import torch
 from packaging.requirements import Requirement
 
 from qfsdp_matrix import Adapter, Recipe
 from qfsdp_matrix.suite import Case
 
 from .. import libraries, scenarios
-from ..kit import building
+from ..kit import building, models
 from ..kit.check import Check
 from ..kit.checks import CHECKS
 from ..kit.library import Library
@@ -26,7 +27,7 @@ from .shrinking import shrink
 from .specializing import Program, Variable
 
 _BUILT_IN = "qfsdp_adapters"
-_LANDMARKS = ("reference", "sharded", "expect", "verify", "blocks", "add_lora", "distance")
+_LANDMARKS = ("reference", "sharded", "expect", "verify", "distance")
 
 
 def _setup(case: Case, check: Check, library: Library, seed: int, launches: int) -> Setup:
@@ -37,6 +38,10 @@ def _setup(case: Case, check: Check, library: Library, seed: int, launches: int)
         return setup
     setup = replace(setup, fsdp=case.fsdp, order=case.order, world_size=case.world_size)
     setup = scenarios.apply(case.scenarios, setup)
+    if not setup.load:
+        with torch.device("meta"):
+            blocks = tuple(models.blocks(setup.model.build()))
+        setup = replace(setup, model=replace(setup.model, blocks=blocks))
     names = ["stand_in"] * bool(setup.param_dtype) + ["rounding"] * building.may_round(setup)
     later = {name: Variable(f"{name.upper()}@") for name in names}
     return replace(setup, **later)
@@ -71,6 +76,7 @@ def script(case: Case, name: str, adapter: Adapter, recipe: Recipe, seed: int) -
         setup,
         check,
         launches,
+        tuple(range(len(launches))),
         grouped=not case.is_op or launches != (1,),
         backend_on_gpus="cpu:gloo,cuda:nccl" if cpu_too else "nccl",
         packages=tuple(dict.fromkeys(["torch", *(Requirement(need).name for need in needs)])),
@@ -90,8 +96,8 @@ def script(case: Case, name: str, adapter: Adapter, recipe: Recipe, seed: int) -
     modules = [program.imported(None, ast.alias(module)).id for module in adapter.modules]
     shrink(program.definitions, [main, *modules], _LANDMARKS)
     docstring = (
-        f"{case.cell(name)}\n\nRun it with python. It starts its own ranks, on GPUs if there are"
-        " enough, and exits 0 if all is well,\n1 if not, and 125 if it cannot tell.\n"
+        f"{case.cell(name)}\n\nIt starts its own ranks, on GPUs if there are enough."
+        " It exits 0 for a pass, 1 for a failure and 125 if it cannot tell."
     )
     own = "" if built_in else outside.verbatim(adapter, recipe, launcher.CANNOT_TELL)
     return printing.text(program, main, docstring, own, launcher.CANNOT_TELL)

@@ -76,7 +76,19 @@ def body_of(node: Function) -> list[ast.stmt]:
     return node.body if isinstance(node, ast.FunctionDef) else [ast.Return(node.body)]
 
 
+def walk(node: Any) -> list[Any]:
+    """As `ast.walk`, of a node or a list of them, and several times as fast."""
+    found = list(node) if isinstance(node, list) else [node]
+    for each in found:
+        for field in each._fields:
+            value = getattr(each, field, None)
+            if type(value) is list:
+                found += [item for item in value if isinstance(item, ast.AST)]
+            elif isinstance(value, ast.AST) and field != "ctx":
+                found.append(value)
+    return found
+
+
 def loads(node: Any) -> Counter[str]:
     """How often each name is read, in nested scopes too."""
-    nodes = (n for top in (node if isinstance(node, list) else [node]) for n in ast.walk(top))
-    return Counter(n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load))
+    return Counter([n.id for n in walk(node) if type(n) is ast.Name and type(n.ctx) is ast.Load])

@@ -21,7 +21,7 @@ from . import sources
 from .folding import Folder, Known, is_literal
 
 _PUBLIC_HOMES = ("torch.distributed.fsdp", "qfsdp_matrix.shardable")
-_BOOKKEEPING = ("metrics", "closest", "_note")
+_BOOKKEEPING = ("metrics", "closest", "_note", "faults")
 
 
 class Variable:
@@ -60,7 +60,8 @@ class Program:
             return id(value.__self__) not in self.named and self.is_code(value.__func__)
         if isinstance(value, partial):
             return self.is_code(value.func)
-        return isinstance(value, FunctionType) and self.is_ours(value)
+        plain = getattr(value, "__wrapped__", value)  # under `cache`
+        return isinstance(plain, FunctionType) and self.is_ours(plain)
 
     def is_setting(self, value: Any) -> bool:
         module = isinstance(value, ModuleType) and self.is_ours(value)
@@ -99,7 +100,8 @@ class Program:
         if (key := f"{name}@{module.__name__}") not in self.definitions:
             assert isinstance(node, ast.Assign | ast.AnnAssign) and node.value
             made = Specializer(self, module).visit(copy.deepcopy(node.value))
-            self.definitions[key] = ast.Assign([symbol(key)], self.spelled(made), lineno=0)
+            target = ast.Name(key, ast.Store())
+            self.definitions[key] = ast.Assign([target], self.spelled(made), lineno=0)
         return symbol(key)
 
     def copy_class(self, kind: type) -> ast.Name:
@@ -253,10 +255,10 @@ class Specializer(Folder):
 
     def visit(self, node: Any) -> Any:
         match node:
-            case ast.Assign([target]) | ast.AugAssign(target) | ast.Expr(ast.Call(target)):
-                owner = target.value if isinstance(target, ast.Subscript) else target
-                if isinstance(owner, ast.Attribute) and owner.attr in _BOOKKEEPING:
-                    return []
+            case (
+                ast.Assign([part]) | ast.AugAssign(part) | ast.Expr(ast.Call(part)) | ast.If(part)
+            ) if any(getattr(each, "attr", "") in _BOOKKEEPING for each in ast.walk(part)):
+                return []
         return super().visit(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
@@ -291,7 +293,7 @@ class Specializer(Folder):
         getter = getattr(type(owner), node.attr, None)
         if isinstance(getter, cached_property):
             key = program.copy_function(getter.func, {"self": Known(owner)})  # type: ignore[arg-type]
-            if program.definitions[key].body[1:] or owner.mesh_names:
+            if program.definitions[key].body[1:]:  # one expression is as well repeated
                 cache = program.imported("functools", ast.alias("cache"))
                 program.definitions[key].decorator_list = [cache]
             return ast.Call(symbol(key), [], [])

@@ -55,7 +55,7 @@ def load(
         model = reload(setup, model)
     if setup.library.trainable:
         return without_dropout(model)
-    adapters = peft.LoraConfig(r=lora.RANK, target_modules=sorted(targets))
+    adapters = peft.LoraConfig(r=lora.LORA_RANK, target_modules=sorted(targets))
     adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     torch.manual_seed(seed)
     for parameter in adapted.parameters():

@@ -24,7 +24,7 @@ def modify(setup: Setup, spec: ModelSpec, name: str) -> Setup:
     def load(model: Any, quantize: Any, seed: int) -> nn.Module:
         model = quantized(model) if quantize and setup.library.quantizes else model
         torch.manual_seed(seed)
-        model = add_lora(hugging_face.with_float_head(model))
+        model = add_lora(hugging_face.with_float_head(model).requires_grad_(False))
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = setup.rounded(parameter.data).to(setup.device)

@@ -90,6 +90,7 @@ class Session:
             suite=self.matrix.suite.version,
             roles=self.matrix.suite.roles,
             packages=self.matrix.packages(),
+            recipes=self.matrix.claims(),
         )
         return Results(complete=False, environment=self.environment, run=run, cells=[])
 

@@ -11,6 +11,7 @@ from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import digests, plan, plugins
 from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results import ids
+from qfsdp_matrix.results.cells import Claims
 from qfsdp_matrix.results.ids import Case
 
 
@@ -63,6 +64,14 @@ class Matrix:
             needs[name] = (*backend.packages, *own)
         needs |= self.suite.packages
         return {k: sorted({Requirement(p).name for p in v}) for k, v in needs.items() if v}
+
+    def claims(self) -> dict[str, Claims]:
+        """Of the recipes of the plan's backends."""
+        return {
+            f"{name}/{recipe.name}": Claims.model_validate(recipe, from_attributes=True)
+            for name in dict.fromkeys(case.backend for case in self.plan)
+            for recipe in self.backends[name].recipes.values()
+        }
 
     def distributions(self) -> list[str]:
         """All whose versions are recorded with the results."""

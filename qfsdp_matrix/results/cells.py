@@ -108,7 +108,7 @@ class Environment(BaseModel):
 
 
 class Roles(BaseModel):
-    """The suite's names for two things that the core relies on.
+    """The suite's names for the few things that the core relies on.
 
     The defaults are those of the files that were written before these were recorded.
     """
@@ -117,6 +117,18 @@ class Roles(BaseModel):
     """The backend that quantizes nothing."""
     scenario: str = "base"
     """The one that changes nothing."""
+    cure: str = "shardable"
+    """The scenario that a user adds in order to make a set-up work."""
+    framework: str = "accelerate"
+    """The scenario of those who never shard a model by hand."""
+
+
+class Claims(BaseModel):
+    """What a recipe says of itself."""
+
+    trainable: bool
+    saves_memory: bool
+    quantizes: bool = True
 
 
 class RunInfo(BaseModel):
@@ -139,6 +151,8 @@ class RunInfo(BaseModel):
     roles: Roles = Roles()
     packages: dict[str, list[str]] = {}
     """The distributions that belong to each backend and scenario."""
+    recipes: dict[str, Claims] = {}
+    """By `BACKEND/RECIPE`."""
     seconds: float = 0.0
 
 
@@ -150,6 +164,10 @@ class Results(BaseModel):
     environment: Environment
     run: RunInfo = RunInfo()
     cells: list[Cell]
+    scripts: dict[str, str] = {}
+    """By its cell's id, a script for each red finding, as `repro` writes it."""
+    snippets: dict[str, str] = {}
+    """By a case's id, the lines of code that set it up."""
 
     @model_validator(mode="after")
     def _ids_are_unique(self) -> Self:

@@ -47,5 +47,14 @@ def merge(parts: dict[Path, Results]) -> Results:
     run = first.run.model_copy(
         update={"plan": plan, "planned": planned, "split": None, "seconds": seconds}
     )
+    every = parts.values()
+    run.recipes = {k: v for part in every for k, v in part.run.recipes.items()}
     ordered = sorted(cells.values(), key=lambda cell: ids.case_id(cell.id))
-    return Results(complete=complete, environment=first.environment, run=run, cells=ordered)
+    return Results(
+        complete=complete,
+        environment=first.environment,
+        run=run,
+        cells=ordered,
+        scripts={k: v for part in every for k, v in part.scripts.items()},
+        snippets={k: v for part in every for k, v in part.snippets.items()},
+    )
