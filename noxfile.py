@@ -18,6 +18,7 @@ nox.options.sessions = ["lint", "tests"]
 
 ROOT = Path(__file__).parent
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
+EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,accelerate]"
 BENCHMARKS = ("commits", "launchers", "native", "shardable")
 SWEPT = ("torchao", "bitsandbytes", "modelopt")
 # torch, then each of SWEPT. The pinned stack is reports/baseline.json.
@@ -104,9 +105,19 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 def baseline(session: nox.Session) -> None:
     """Record reports/baseline.json again or, with `-- full`, reports/full.json."""
-    install(session, BACKENDS)
-    name, profile = ("full", "full") if session.posargs == ["full"] else ("baseline", "default")
-    record(session, Path(f"reports/{name}.json"), "--profile", profile, "--device", "cpu")
+    install(session, EVERYTHING)
+    if session.posargs[:1] == ["full"]:
+        name, arguments = "full", ["--profile", *session.posargs]
+    else:
+        name, arguments = "baseline", ["--no-code", *session.posargs]
+    record(session, Path(f"reports/{name}.json"), "--device", "cpu", *arguments)
+
+
+@nox.session
+def code(session: nox.Session) -> None:
+    """Run every script and snippet of reports/full.json. It fails if one disagrees with its cell."""
+    install(session, EVERYTHING)
+    python(session, "tests/recorded_code.py", *session.posargs)
 
 
 @nox.session
@@ -121,7 +132,8 @@ def docs(session: nox.Session) -> None:
 def report(session: nox.Session) -> None:
     """Render site/index.html from the given results, followed by the recorded runs."""
     install(session, ".")
-    recorded = ["reports/full.json", "reports/gpu.json", *sorted(Path("reports/sweep").iterdir())]
+    recorded = ["reports/full.json", *sorted(Path("reports/sweep").iterdir())]
+    recorded += ["reports/gpu.json", "reports/avx512-bf16.json"]
     program(session, "report", *session.posargs, *map(str, recorded), "--out", "site")
 
 

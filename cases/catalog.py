@@ -15,6 +15,7 @@ from .kit.ops import DISPATCH
 from .kit.scenarios import MODEL
 from .profiles import scenarios_of
 from .repro.scripts import script
+from .repro.snippets import snippet
 from .scenarios import SCENARIOS
 from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
@@ -107,6 +108,7 @@ CATALOG = Suite(
     trial=KitTrial,
     whose_on_any_machine=_whose_on_any_machine,
     script=script,
+    snippet=snippet,
     smoke_check="backward",
     rehearsed_checks=("optimizer", "memory", "checkpoint"),
     rehearsed_scenarios=("compile",),

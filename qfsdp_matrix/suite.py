@@ -112,6 +112,8 @@ class Suite:
     """Takes the job, the rank, the adapter, its recipe, the device and the way to report stages."""
     script: Callable[[Case, str, Adapter, Recipe, int], str]
     """A cell as a Python file that needs no harness. Takes its check and, last, the seed."""
+    snippet: Callable[[Case, Adapter, Recipe], str]
+    """The lines that set a case up in a user's own program."""
     whose_on_any_machine: Callable[[Case, Outcome], str | None]
     """For a failure of the control that has nothing to do with the device: whose it is."""
     smoke_check: str

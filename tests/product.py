@@ -28,7 +28,7 @@ def cells_in(folder):
 
 
 def run(folder, *arguments):
-    program("run", *arguments, "--device", "cpu", "--out", folder)
+    program("run", *arguments, "--device", "cpu", "--no-code", "--out", folder)
     return cells_in(folder)
 
 

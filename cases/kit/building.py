@@ -152,7 +152,7 @@ def sharded(
         if setup.shard:
             setup.shard(setup, subject)
         else:
-            subject.model = _shard(setup, subject.model, blocks, loading)
+            subject.model = wrap_and_shard(setup, subject.model, blocks, loading)
         if setup.param_dtype:
             subject.dtype, subject.cast = setup.dtype, shapes
         for step in setup.after_sharding:
@@ -166,7 +166,7 @@ def sharded(
     return subject
 
 
-def _shard(setup: Setup, model: nn.Module, blocks: list[str], loading: bool) -> nn.Module:
+def wrap_and_shard(setup: Setup, model: nn.Module, blocks: list[str], loading: bool) -> nn.Module:
     broadcast = loading and setup.fsdp != "fsdp1"
     state = model.state_dict() if broadcast and setup.rank == 0 else {}
     for wrap in setup.before_sharding:

@@ -14,7 +14,10 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
     """Each block is a unit, inside the root's. `sync` has FSDP1 take the weights from rank 0."""
     if setup.fsdp is None:
         return model
-    mesh = setup.mesh["dp"] if "dp" in (setup.mesh_names or ()) else setup.mesh
+    if setup.fsdp == "fsdp1" and not setup.mesh_names:
+        mesh = None
+    else:
+        mesh = setup.mesh["dp"] if "dp" in (setup.mesh_names or ()) else setup.mesh
     units = [model.get_submodule(name) for name in blocks]
     if setup.more_units:
         units += [module for module in model.modules() if isinstance(module, setup.more_units)]
@@ -26,7 +29,7 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
         model,
         auto_wrap_policy=setup.wrap_policy(model, units),
         device_id=setup.device,
-        device_mesh=mesh if setup.mesh_names else None,
+        device_mesh=mesh,
         sync_module_states=sync,
         **({"use_orig_params": True} | dict(setup.fsdp_options)),
     )

@@ -24,12 +24,22 @@ def verbatim(adapter: Adapter, recipe: Recipe, cannot_tell: int) -> str:
                 argument.annotation = None
     module = sys.modules[type(adapter).__module__]
     own = _file(Path(inspect.getfile(module)), module.__package__ or "", set(), cannot_tell)
-    made = (
+    retyped = f"RECIPE = Recipe(**vars(RECIPE) | {{'dtype': {recipe.dtype!r}}})"
+    return "\n\n".join([ast.unparse(api), own, f"{_made(adapter, recipe)}\n{retyped}"])
+
+
+def by_name(adapter: Adapter, recipe: Recipe) -> str:
+    """The same two names, for a program that can import the adapter."""
+    module = sys.modules[type(adapter).__module__]
+    home = module.__name__ if module.__package__ else Path(inspect.getfile(module)).stem
+    return f"from {home} import {type(adapter).__name__}\n{_made(adapter, recipe)}"
+
+
+def _made(adapter: Adapter, recipe: Recipe) -> str:
+    return (
         f"ADAPTER = {type(adapter).__name__}()\n"
-        f"RECIPE = next(recipe for recipe in ADAPTER.recipes if recipe.name == {recipe.name!r})\n"
-        f"RECIPE = Recipe(**vars(RECIPE) | {{'dtype': {recipe.dtype!r}}})"
+        f"RECIPE = next(recipe for recipe in ADAPTER.recipes if recipe.name == {recipe.name!r})"
     )
-    return "\n\n".join([ast.unparse(api), own, made])
 
 
 def _is_future(node: ast.AST) -> bool:

@@ -5,6 +5,7 @@ import builtins
 import re
 import sys
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 from . import sources
@@ -104,7 +105,7 @@ def _imports(
                 members[node.module].add(text)
     lines = defaultdict(list)
     standard = sorted(t for top in plain if top in sys.stdlib_module_names for t in plain[top])
-    lines["sys"] += [f"import {', '.join(standard)}"]
+    lines["sys"] += [f"import {', '.join(standard)}"] * bool(standard)
     for top in sorted(plain.keys() - sys.stdlib_module_names):
         lines[top].append(f"import {', '.join(sorted(plain[top]))}")
     for module in sorted(members):
@@ -114,8 +115,32 @@ def _imports(
     return lines
 
 
-def text(program: Program, main: str, docstring: str, verbatim: str, cannot_tell: int) -> str:
-    """`verbatim` is an outside adapter's code, which goes in as it is."""
+@dataclass(frozen=True)
+class Listing:
+    """A program's definitions, under the names that they are printed with."""
+
+    definitions: dict[str, Any]
+    names: dict[str, str]
+    imports: dict[str, list[str]]
+    """The lines that import from each package. `sys` stands for the standard library."""
+    constants: list[str]
+
+    def code(self, node: Any) -> str:
+        names = self.names
+        for part in ast.walk(node):
+            if isinstance(part, ast.Name):
+                part.id = names.get(part.id, part.id.partition("@")[0])
+            elif isinstance(part, ast.FunctionDef | ast.ClassDef):
+                part.name, part.body = names.get(part.name, part.name), part.body or [ast.Pass()]
+        return ast.unparse(ast.fix_missing_locations(node)).replace("\n\n", "\n")
+
+    def up_to(self, root: str) -> list[str]:
+        """The keys of all but the imports, each after those that it uses."""
+        keys = _callees_first(self.definitions, root)
+        return [key for key in keys if not _is_import(self.definitions[key])]
+
+
+def listing(program: Program, reserved: set[str]) -> Listing:
     constants: dict[str, Any] = {}
 
     class Spelling(ast.NodeTransformer):
@@ -125,36 +150,35 @@ def text(program: Program, main: str, docstring: str, verbatim: str, cannot_tell
                 return ast.Name(known.label, ast.Load())
             return program.spell(known.value)
 
-    reserved = {*sources.stores(ast.parse(verbatim).body)}
     definitions = program.definitions
     for node in list(definitions.values()):
         Spelling().visit(node)
     names = _names(definitions, reserved | {*constants})
-
-    def code(node: Any) -> str:
-        for part in ast.walk(node):
-            if isinstance(part, ast.Name):
-                part.id = names.get(part.id, part.id.partition("@")[0])
-            elif isinstance(part, ast.FunctionDef | ast.ClassDef):
-                part.name, part.body = names.get(part.name, part.name), part.body or [ast.Pass()]
-        return ast.unparse(ast.fix_missing_locations(node)).replace("\n\n", "\n")
-
     used = {name.partition("@")[0] for name in sources.loads([*definitions.values()])}
     imports = _imports({k: n for k, n in definitions.items() if _is_import(n)}, names, used)
+    line = f"{', '.join(constants)} = {', '.join(map(repr, constants.values()))}"
+    return Listing(definitions, names, imports, [line] * bool(constants))
+
+
+def text(program: Program, main: str, docstring: str, verbatim: str, cannot_tell: int) -> str:
+    """`verbatim` is an outside adapter's code, which goes in as it is."""
+    made = listing(program, {*sources.stores(ast.parse(verbatim).body)})
+    imports = dict(made.imports)
     lines = [f'"""{docstring}"""', *imports.pop("sys"), _ENVIRONMENT, *imports.pop("torch")]
     if libraries := [line for top in imports for line in imports[top]]:
         lines += ["try:", *(f"    {line}" for line in libraries), "except Exception as error:"]
         lines += [f"    sys.exit(print(f'cannot tell: {{error!r}}') or {cannot_tell})"]
-    if constants:
-        lines.append(f"{', '.join(constants)} = {', '.join(map(repr, constants.values()))}")
-    keys = [k for k in _callees_first(definitions, main) if not _is_import(definitions[k])]
+    lines += made.constants
+    keys = sorted(made.up_to(main), key=_place)
     for section, title in enumerate(_SECTIONS):
-        parts = [code(definitions[k]) for k in sorted(keys, key=_place) if _place(k)[0] == section]
+        parts = [made.code(made.definitions[key]) for key in keys if _place(key)[0] == section]
         parts += [verbatim] * (section == 1 and bool(verbatim))
         if parts:
             lines += ["", f"# {title}", "\n\n".join(parts)]
-    lines += ["", "if __name__ == '__main__':", f"    sys.exit({names[main]}())", ""]
-    script = "\n".join(lines)
-    if script.count("\n") < _MOST_LINES or verbatim:
-        return script
-    return re.sub(r"\n\n(?=def |class |@)", "\n", script)
+    lines += ["", "if __name__ == '__main__':", f"    sys.exit({made.names[main]}())", ""]
+    roomy = "\n".join(lines)
+    close = re.sub(r"\n\n(?=def |class |@)", "\n", roomy)
+    closer = re.sub(r"(?m)^( +)(\w.{0,70}:)\n\1    (.{1,70}[^:])$(?!\n\1 )", r"\1\2 \3", close)
+    # Room is given up only where that gets a script under the limit.
+    layouts = [roomy] if verbatim else [roomy, close, closer]
+    return next((each for each in layouts if each.count("\n") < _MOST_LINES), roomy)

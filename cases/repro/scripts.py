@@ -30,6 +30,18 @@ _BUILT_IN = "qfsdp_adapters"
 _LANDMARKS = ("reference", "sharded", "expect", "verify", "distance")
 
 
+def is_built_in(adapter: Adapter) -> bool:
+    return type(adapter).__module__.startswith(_BUILT_IN)
+
+
+def program_for(adapter: Adapter, recipe: Recipe) -> Program:
+    return Program(
+        copied=("qfsdp_cases", _BUILT_IN, Adapter.__module__),
+        settings=(launcher.Cell, Setup, Check, Library, Blueprint, Op, Adapter, Recipe),
+        named={} if is_built_in(adapter) else {id(adapter): "ADAPTER@", id(recipe): "RECIPE@"},
+    )
+
+
 def _setup(case: Case, check: Check, library: Library, seed: int, launches: int) -> Setup:
     later: dict[str, Any] = {name: Variable(f"{name.upper()}@") for name in _at_run_time(launches)}
     setup = Setup(library, seed=seed, gradients=check.gradients, bookkeeping=False, **later)
@@ -65,7 +77,6 @@ def _promise(case: Case, name: str) -> str:
 def script(case: Case, name: str, adapter: Adapter, recipe: Recipe, seed: int) -> str:
     check = (OP_CHECKS if case.is_op else CHECKS)[name]
     recipe = scenarios.recipe_for(case.scenarios, recipe)
-    built_in = type(adapter).__module__.startswith(_BUILT_IN)
     launches = check.launches(case.world_size or 1)
     library = libraries.library(adapter, recipe, case.fsdp, checked=False)
     setup = _setup(case, check, library, seed, len(launches))
@@ -86,11 +97,7 @@ def script(case: Case, name: str, adapter: Adapter, recipe: Recipe, seed: int) -
         seconds=600 if "inductor" in case.scenarios else 120,
         expected=f"expected: {_promise(case, name)}",
     )
-    program = Program(
-        copied=("qfsdp_cases", _BUILT_IN, Adapter.__module__),
-        settings=(launcher.Cell, Setup, Check, Library, Blueprint, Op, Adapter, Recipe),
-        named={} if built_in else {id(adapter): "ADAPTER@", id(recipe): "RECIPE@"},
-    )
+    program = program_for(adapter, recipe)
     main = program.copy_function(launcher.main, {"cell": Known(cell)})  # type: ignore[arg-type]
     # A library's import can change torch, so it counts even where nothing of it is named.
     modules = [program.imported(None, ast.alias(module)).id for module in adapter.modules]
@@ -99,5 +106,5 @@ def script(case: Case, name: str, adapter: Adapter, recipe: Recipe, seed: int) -
         f"{case.cell(name)}\n\nIt starts its own ranks, on GPUs if there are enough."
         " It exits 0 for a pass, 1 for a failure and 125 if it cannot tell."
     )
-    own = "" if built_in else outside.verbatim(adapter, recipe, launcher.CANNOT_TELL)
+    own = "" if is_built_in(adapter) else outside.verbatim(adapter, recipe, launcher.CANNOT_TELL)
     return printing.text(program, main, docstring, own, launcher.CANNOT_TELL)

@@ -73,7 +73,7 @@ class AccelerateDriver(Driver):
         utils.load_fsdp_optimizer(*both, optimizer, model, str(folder), adapter_only=True)
 
 
-def _launched(setup: Setup) -> Any:
+def launched(setup: Setup) -> Any:
     """What `accelerate launch` would have put in the environment, for as long as it is read."""
     variables = {}
     if dist.is_initialized() and setup.fsdp:
@@ -88,37 +88,40 @@ def _launched(setup: Setup) -> Any:
 
 
 def _load(asked: Setup, model: nn.Module, quantize: Any, seed: int) -> nn.Module:
-    with _launched(asked):
+    with launched(asked):
         return pretrained.load(asked, model, quantize, seed)
 
 
-def _plugin(asked: Setup, setup: Setup, model: nn.Module) -> Any:
-    policy: Any = "transformer_based_wrap"
-    options = {}
-    if setup.fsdp == "fsdp1":
-        options["use_orig_params"] = setup.fsdp_options.get("use_orig_params", True)
-        if setup.wrap_policy is not asked.wrap_policy:
-            blocks = [model.get_submodule(name) for name in models.blocks(model)]
-            policy = setup.wrap_policy(model, blocks)
-        elif isinstance(model, peft.PeftModel):
-            policy = peft.utils.other.fsdp_auto_wrap_policy(model)
+def _wrap_policy(asked: Setup, setup: Setup, model: nn.Module) -> Any:
+    if setup.fsdp == "fsdp1" and setup.wrap_policy is not asked.wrap_policy:
+        return setup.wrap_policy(model, [model.get_submodule(n) for n in models.blocks(model)])
+    if setup.fsdp == "fsdp1" and isinstance(model, peft.PeftModel):
+        return peft.utils.other.fsdp_auto_wrap_policy(model)
+    return "transformer_based_wrap"
+
+
+def fsdp_plugin(asked: Setup, setup: Setup, model: nn.Module) -> Any:
+    first = setup.fsdp == "fsdp1"
     return FullyShardedDataParallelPlugin(
-        fsdp_version=1 if setup.fsdp == "fsdp1" else 2,
-        auto_wrap_policy=policy,
+        fsdp_version=1 if first else 2,
+        auto_wrap_policy=_wrap_policy(asked, setup, model),
         activation_checkpointing=scenarios.recompute in asked.before_sharding,
         cpu_ram_efficient_loading=asked.rank0_load,
-        **options,
+        use_orig_params=setup.fsdp_options.get("use_orig_params", True) if first else None,
     )
+
+
+def precision(setup: Setup) -> str:
+    return "bf16" if setup.param_dtype else "no"
 
 
 def _prepare(asked: Setup, setup: Setup, subject: Subject) -> None:
     # accelerate keeps one state for the process, and each check has its own model and group.
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    with _launched(asked):
-        plugin = _plugin(asked, setup, subject.model)
-        precision = "bf16" if setup.param_dtype else "no"
-        accelerator = Accelerator(fsdp_plugin=plugin, mixed_precision=precision)
+    with launched(asked):
+        plugin = fsdp_plugin(asked, setup, subject.model)
+        accelerator = Accelerator(fsdp_plugin=plugin, mixed_precision=precision(setup))
         if setup.device.type == "cpu":
             accelerate_on_cpu.use_fsdp(accelerator, plugin)
         prepared = []

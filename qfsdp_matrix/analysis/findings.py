@@ -1,7 +1,9 @@
 """Groups the cells that did not pass by their cause."""
 
+import re
 import shlex
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
@@ -30,6 +32,39 @@ def findings(results: Results, cells: Iterable[Cell] | None = None) -> list[Find
         (Finding(*group) for group in groups.items()),
         key=lambda f: (WORST_FIRST.index(f.example.status), -len(f.cells), f.signature),
     )
+
+
+def titles(found: Sequence[Finding]) -> dict[str, str]:
+    """By signature. Each says what was seen, and as much of where as sets it apart."""
+    parts = {finding.signature: _title_parts(finding) for finding in found}
+    chosen = {signature: own[:1] for signature, own in parts.items()}
+    for level in range(1, max(map(len, parts.values()), default=0)):
+        twins = defaultdict(list)
+        for signature, title in chosen.items():
+            twins[tuple(title)].append(signature)
+        for group in twins.values():
+            if len({parts[signature][level] for signature in group}) > 1:
+                for signature in group:
+                    chosen[signature] += filter(None, [parts[signature][level]])
+    return {s: t[0] + (f" ({'; '.join(t[1:])})" if t[1:] else "") for s, t in chosen.items()}
+
+
+def _title_parts(finding: Finding) -> list[str]:
+    def only(values: Iterable[str | None]) -> str:
+        distinct = list(dict.fromkeys(filter(None, values)))
+        return ", ".join(distinct[:3]) + (f" and {len(distinct) - 3} more" if distinct[3:] else "")
+
+    cell, cells = finding.example, finding.cells
+    said = re.sub(r", (arg_)?types=.*", "", finding.summary) or cell.status
+    return [
+        f"{cell.blame or cell.backend}: {said if len(said) <= 170 else said[:167] + '...'}",
+        only(c.recipe for c in cells),
+        only(f"{c.fsdp}/{c.order}" if c.fsdp else "ops" for c in cells),
+        only(c.scenario for c in cells),
+        only(c.check for c in cells),
+        cell.frame,
+        finding.signature,
+    ]
 
 
 def rerun_command(cell: Cell, results: Results) -> str:

@@ -1,66 +1,78 @@
-"""Finds the set-ups that passed and are closest to one that did not."""
+"""Finds the set-ups that really serve in place of one that failed."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
 
-from qfsdp_matrix.analysis.works import FOUNDATION
-from qfsdp_matrix.results.cells import Cell, Results
-from qfsdp_matrix.results.ids import case_id
+from qfsdp_matrix.analysis import works
+from qfsdp_matrix.analysis.works import Assessment
+from qfsdp_matrix.results.cells import Cell, Claims, Results
+from qfsdp_matrix.results.ids import Case
 
-_Setup = tuple[str, str, str | None, str | None]
-_FORMATS = {"4-bit": r"int4|nf4|fp4|intx|qat", "int8": r"int8", "fp8": r"fp8|float8"}
+_FORMATS = (r"int4|nf4|fp4|intx|qat|qlora|w4", r"int8", r"fp8|float8")
 
 
-def _setup(cell: Cell) -> _Setup:
-    return cell.backend, cell.recipe, cell.fsdp, cell.order
+@cache
+def _formats(recipe: str) -> list[bool]:
+    return [bool(re.search(pattern, recipe)) for pattern in _FORMATS]
+
+
+def distance(origin: Case, other: Case) -> int:
+    """How much a user would have to change. A scenario, such as the cure, costs least."""
+    moved = (origin.backend, origin.recipe) != (other.backend, other.recipe)
+    return (
+        (origin.scenario != other.scenario)
+        + 2 * (origin.order != other.order)
+        + 4 * (origin.fsdp != other.fsdp)
+        + 6 * (origin.backend != other.backend)
+        + moved * (8 + 8 * (_formats(origin.recipe) != _formats(other.recipe)))
+    )
+
+
+def _same_kind(origin: Claims, other: Claims) -> bool:
+    """One that saves no memory is never offered in place of one that was meant to."""
+    alike = (origin.trainable, origin.quantizes) == (other.trainable, other.quantizes)
+    return alike and other.saves_memory >= origin.saves_memory
 
 
 class Neighbours:
-    def __init__(self, results: Results) -> None:
-        cells, roles = results.cells, results.run.roles
-        broken = {case_id(c.id) for c in cells if c.check == FOUNDATION and c.status != "pass"}
-        self._passed = {
-            (_setup(cell), cell.scenario, cell.check): cell
-            for cell in cells
-            if cell.status == "pass"
-            and cell.backend != roles.control
-            and case_id(cell.id) not in broken
-        }
-        self._setups = sorted({setup for setup, _, _ in self._passed}, key=str)
-        self._silent = {
-            _setup(c) for c in cells if c.status == "wrong" and c.scenario == roles.scenario
-        }
-        self._smaller = {
-            _setup(cell)[:2]
-            for cell in cells
-            if cell.metrics.get("bytes_per_rank", 0)
-            < 0.9 * cell.metrics.get("float_bytes_per_rank", 0)
-        }
-        self._ranked: dict[_Setup, list[_Setup]] = {}
+    def __init__(self, results: Results, assessments: Iterable[Assessment] | None = None) -> None:
+        self._roles, self._claims = results.run.roles, works.claims(results)
+        self._sound: dict[str | None, list[Assessment]] = defaultdict(list)
+        for each in works.assess(results).values() if assessments is None else assessments:
+            if each.case.backend != self._roles.control and not each.silent:
+                self._sound[each.case.scenario].append(each)
+        self._ops = [c for c in results.cells if c.fsdp is None and c.status == "pass"]
+        self._ranked: dict[Case, list[Assessment]] = {}
+
+    def serving(self, origin: Case, uses: Iterable[str]) -> Iterator[Assessment]:
+        """The set-ups that work for all these uses and are nowhere wrong, nearest first."""
+        if (key := works.key(origin)) not in self._ranked:
+            scenarios = dict.fromkeys([key.scenario, works.with_cure(key, self._roles).scenario])
+            near = (each for scenario in scenarios for each in self._sound[scenario])
+            fit = (each for each in near if _same_kind(self._claims_of(origin), each.claims))
+            self._ranked[key] = sorted(fit, key=lambda a: (distance(origin, a.case), a.case.id))
+        needed = list(uses)
+        return (each for each in self._ranked[key] if all(map(each.works_for, needed)))
 
     def of(self, cell: Cell) -> Iterator[Cell]:
-        """Cells of the same scenario and check that passed, nearest first."""
-        origin = _setup(cell)
-        if origin not in self._ranked:
-            self._ranked[origin] = sorted(self._setups, key=lambda s: self._distance(origin, s))
-        for setup in self._ranked[origin]:
-            if found := self._passed.get((setup, cell.scenario, cell.check)):
-                yield found
+        """The same check, where it passed in a set-up that serves the same purpose."""
+        case, claims = cell.case, self._claims_of(cell.case)
+        if case.is_op:
+            same = (other for other in self._ops if other.check == cell.check)
+            fit = (other for other in same if _same_kind(claims, self._claims_of(other.case)))
+            yield from sorted(fit, key=lambda other: distance(case, other.case))
+            return
+        learning = "training" if claims.trainable else "lora"
+        uses = [use for use, checks in works.USES.items() if cell.check in checks]
+        uses = [learning if use in ("lora", "training") else use for use in uses]
+        if (
+            not works.PURPOSES.keys() & uses
+        ):  # there is nothing to save of a model that cannot learn
+            uses.append(learning)
+        for each in self.serving(case, (u for u in uses if claims.quantizes or u != "inference")):
+            yield from [other for other in each.cells if other.check == cell.check][:1]
 
-    def _distance(self, origin: _Setup, other: _Setup) -> int:
-        backend, recipe, fsdp, order = (a != b for a, b in zip(origin, other, strict=True))
-        formats = [
-            {name for name, pattern in _FORMATS.items() if re.search(pattern, setup[1])}
-            for setup in (origin, other)
-        ]
-        # A recipe that trains float weights, or only simulates a format, serves another purpose.
-        trains = [bool(re.search("training|all_gather|qat", setup[1])) for setup in (origin, other)]
-        saves_less = not trains[0] and other[:2] not in self._smaller
-        return (
-            order
-            + 2 * fsdp
-            + 3 * backend
-            + 2 * (other in self._silent)
-            + (backend or recipe)
-            * (4 + 4 * (formats[0] != formats[1]) + 5 * (trains[0] != trains[1]) + 3 * saves_less)
-        )
+    def _claims_of(self, case: Case) -> Claims:
+        return self._claims[f"{case.backend}/{case.recipe}"]

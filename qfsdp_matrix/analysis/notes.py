@@ -5,6 +5,7 @@ import tomllib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell
@@ -19,28 +20,43 @@ class Note:
     advice: str = ""
     upstream: str = ""
     pasted: str = ""
-    """A regular expression for how other releases word the same failure."""
+    """A regular expression for how other releases and devices word it. White space is ignored."""
+    pasted_in: str = ""
+    """A regular expression for a frame that such a traceback must have."""
     finding: str = ""
     """A name that makes one finding of the several symptoms that one patch would fix."""
     versions: str = ""
     """The releases that it was seen in, where that is more than the pinned one."""
-    script: str = ""
-    """For a silent fault: its demonstration in examples/faults."""
+
+
+@cache
+def _file() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("notes.toml").read_text(encoding="utf-8"))
 
 
 @cache
 def notes() -> list[Note]:
-    text = Path(__file__).with_name("notes.toml").read_text(encoding="utf-8")
-    return [Note(**entry) for entry in tomllib.loads(text)["note"]]
+    return [Note(**entry) for entry in _file()["note"]]
+
+
+@cache
+def _worded(text: str) -> list[Note]:
+    return [note for note in notes() if re.search(note.match, text)]
 
 
 def note_for(cell: Cell) -> Note | None:
     """Notes explain a status that was observed. They never set one."""
     if cell.status in ("pass", "untested", "harness_error"):
         return None
-    for note in notes():
-        if re.search(note.match, cell.cause or cell.message) and any(
-            ids.matches(pattern, cell.id) for pattern in note.ids
-        ):
+    for note in _worded(cell.cause or cell.message):
+        if any(ids.matches(pattern, cell.id) for pattern in note.ids):
             return note
+    return None
+
+
+def processor_note(cell: Cell) -> str | None:
+    """What to say of a cell whose status is known to turn on the CPU that it runs on."""
+    for entry in _file()["processor"]:
+        if re.fullmatch(entry["cells"], cell.id):
+            return str(entry["text"])
     return None

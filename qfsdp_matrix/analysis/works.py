@@ -1,27 +1,176 @@
 """What "works" means, for every command and view."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from qfsdp_matrix.results.cells import WORST_FIRST, Results, Status
+from qfsdp_matrix.results import ids
+from qfsdp_matrix.results.cells import RED, WORST_FIRST, Cell, Claims, Results, Roles, Status
 from qfsdp_matrix.results.ids import Case
 
-FOUNDATION = "forward"
-"""Nothing works on a model whose outputs are wrong."""
-
-USES = {
-    "infer": ("inference",),
-    "train": ("backward", "optimizer", "training_loop"),
-    "checkpoint": ("state_dict", "checkpoint", "reshard", "resume"),
+_LEARNING = ("forward", "memory", "backward", "optimizer", "training_loop")
+PURPOSES = {
+    "inference": ("forward", "inference", "memory"),
+    "lora": _LEARNING,
+    "training": _LEARNING,
 }
-_ADDED_IN = {"training_loop": 2, "resume": 2}
-"""The version of the suite that first had a check."""
+SAVING, ADAPTERS = "saving", "adapters"
+USES = PURPOSES | {
+    SAVING: ("state_dict", "checkpoint", "reshard", "resume"),
+    ADAPTERS: ("adapter_resume",),
+}
+"""Each works if all of its checks pass."""
+
+FAILS = RED | {"unsupported"}
 _MOST = 0.7  # an output head and an embedding that stay float leave more than this
+_SAVES = 0.95
 
 
-def status(use: str, checks: Mapping[str, Status], suite: int) -> Status:
-    """The worst status among a case's checks for a use. One that did not run is `untested`."""
-    needed = [check for check in (FOUNDATION, *USES[use]) if _ADDED_IN.get(check, 1) <= suite]
-    return min((checks.get(check, "untested") for check in needed), key=WORST_FIRST.index)
+@dataclass(frozen=True)
+class Answer:
+    status: Status
+    """`untested` where nothing failed, and not everything passed."""
+    cell: Cell | None = None
+    """The one to read, if there is one that did not pass."""
+
+    @property
+    def works(self) -> bool:
+        return self.status == "pass"
+
+    @property
+    def fails(self) -> bool:
+        return self.status in FAILS
+
+
+@dataclass(frozen=True, eq=False)
+class Assessment:
+    """A recipe, a generation, an order and a scenario, over every world size that ran."""
+
+    case: Case
+    """The smallest that is sharded at all."""
+    cells: list[Cell]
+    claims: Claims
+    roles: Roles
+    relatives: list[Cell]
+    """The wrong cells of this set-up, in every scenario."""
+
+    @property
+    def learning(self) -> str:
+        return "training" if self.claims.trainable else "lora"
+
+    @property
+    def uses(self) -> list[str]:
+        """Those that the recipe is for. One that leaves the weights float is only for training."""
+        serves = self.claims.quantizes or self.case.backend == self.roles.control
+        adapters = [] if self.claims.trainable else [ADAPTERS]
+        return [*["inference"] * serves, self.learning, SAVING, *adapters]
+
+    @property
+    def is_cured(self) -> bool:
+        return self.roles.cure in self.case.scenarios
+
+    @cached_property
+    def answers(self) -> dict[str, Answer]:
+        return {use: self._answer(USES[use]) for use in self.uses}
+
+    def works_for(self, use: str) -> bool:
+        return use in self.answers and self.answers[use].works
+
+    def _answer(self, checks: tuple[str, ...]) -> Answer:
+        own = [cell for check in checks for cell in self.cells if cell.check == check]
+        if failed := [cell for cell in own if cell.status in FAILS]:
+            return Answer((cell := worst(failed)).status, cell)
+        unsure = next((cell for cell in own if cell.status != "pass"), None)
+        if unsure or {cell.check for cell in own} != {*checks}:
+            return Answer("untested", unsure)
+        return Answer("pass")
+
+    @property
+    def is_red(self) -> bool:
+        return any(cell.status in RED for cell in self.cells)
+
+    @cached_property
+    def silent(self) -> list[Cell]:
+        """What it must be shown with. The cure makes another set-up, with warnings of its own."""
+        cure = self.roles.cure
+        alike = (c for c in self.relatives if (cure in c.case.scenarios) == self.is_cured)
+        return sorted(alike, key=lambda cell: cell.scenario != self.case.scenario)
+
+    def metric(self, name: str) -> float | None:
+        """Of the case that stands for it."""
+        values = (c.metrics.get(name) for c in self.cells if c.world_size == self.case.world_size)
+        return next((value for value in values if isinstance(value, int | float)), None)
+
+    @cached_property
+    def share(self) -> float | None:
+        """The bytes that a rank holds, against the float model's."""
+        held, floats = self.metric("bytes_per_rank"), self.metric("float_bytes_per_rank")
+        return held / floats if held and floats else None
+
+    @property
+    def saves_memory(self) -> bool:
+        return self.claims.saves_memory and self.share is not None and self.share < 1
+
+
+def worst(cells: Iterable[Cell]) -> Cell:
+    return min(cells, key=lambda cell: WORST_FIRST.index(cell.status))
+
+
+def key(case: Case) -> Case:
+    return replace(case, world_size=None)
+
+
+def with_cure(case: Case, roles: Roles) -> Case:
+    """The key of the same set-up, with the cure added."""
+    names = {*case.scenarios, roles.cure} - {roles.scenario}
+    return replace(key(case), scenario=ids.combined(names))
+
+
+def assess(results: Results) -> dict[Case, Assessment]:
+    """By `key`."""
+    groups: dict[Case, list[Cell]] = defaultdict(list)
+    wrong: dict[Case, list[Cell]] = defaultdict(list)
+    for cell in results.cells:
+        if cell.fsdp:
+            groups[Case(cell.backend, cell.recipe, cell.fsdp, cell.order, cell.scenario)].append(
+                cell
+            )
+            if cell.status == "wrong":
+                wrong[Case(cell.backend, cell.recipe, cell.fsdp, cell.order)].append(cell)
+    said = claims(results)
+    return {
+        case: Assessment(
+            min(cells, key=lambda cell: (cell.world_size == 1, cell.world_size)).case,
+            cells,
+            said[f"{case.backend}/{case.recipe}"],
+            results.run.roles,
+            wrong[replace(case, scenario=None)],
+        )
+        for case, cells in groups.items()
+    }
+
+
+def claims(results: Results) -> dict[str, Claims]:
+    """Each recipe's. Where the file does not hold them, its cells tell."""
+    recipes: dict[str, list[Cell]] = defaultdict(list)
+    for cell in results.cells:
+        recipes[f"{cell.backend}/{cell.recipe}"].append(cell)
+    return {name: results.run.recipes.get(name) or _told_by(own) for name, own in recipes.items()}
+
+
+def _told_by(cells: list[Cell]) -> Claims:
+    checks = {cell.check for cell in cells}
+    passed = [cell.metrics for cell in cells if cell.status == "pass"]
+    shares = [
+        each.get("bytes_per_rank", 0) / each["float_bytes_per_rank"]
+        for each in passed
+        if each.get("float_bytes_per_rank")
+    ]
+    saves = min(shares, default=0) < _SAVES
+    # Only frozen recipes have `adapter_resume`, which came with `resume`.
+    frozen = "adapter_resume" in checks or (saves and "resume" not in checks)
+    return Claims(trainable=not frozen, saves_memory=saves)
 
 
 def partly_quantized(results: Results) -> dict[Case, float]:
@@ -29,8 +178,11 @@ def partly_quantized(results: Results) -> dict[Case, float]:
     return {
         cell.case: share
         for cell in results.cells
-        if isinstance(share := cell.metrics.get("quantized_fraction"), int | float)
-        and share < _MOST
-        and cell.status == "pass"
-        and cell.backend != results.run.roles.control
+        if (share := small_coverage(cell)) is not None and cell.backend != results.run.roles.control
     }
+
+
+def small_coverage(cell: Cell) -> float | None:
+    share = cell.metrics.get("quantized_fraction")
+    small = isinstance(share, int | float) and share < _MOST and cell.status == "pass"
+    return share if small else None

@@ -11,6 +11,7 @@ from typing import TypeVar
 from qfsdp_matrix.planning.settings import DEVICES, LAUNCHERS, PROFILES, Execution, Selection
 
 FORMATS = ("html", "markdown", "csv", "junit", "record")
+PURPOSES = ("inference", "lora", "training")
 _Settings = TypeVar("_Settings", Selection, Execution)
 
 
@@ -116,6 +117,9 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--out", metavar="DIR", type=Path, default=Path("qfsdp-results"))
     run.set_defaults(forks=True)
     run.add_argument("--resume", action="store_true", help="finish the run in --out")
+    run.add_argument(
+        "--no-code", action="store_true", help="make no script for a finding, and no code to paste"
+    )
 
     gate = command("gate", "fail if RESULTS is a regression from BASELINE")
     gate.add_argument("baseline", metavar="BASELINE", type=Path)
@@ -137,12 +141,25 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("--format", choices=FORMATS, action="append", help="default: html")
 
     explain = command("explain", "say why a set-up or a traceback fails, and what works instead")
-    subject = explain.add_mutually_exclusive_group(required=True)
-    subject.add_argument("prefix", metavar="ID_PREFIX", nargs="?")
-    subject.add_argument("--error", metavar="FILE", help="a traceback; - for standard input")
-    explain.add_argument(
-        "--results", metavar="RESULTS", type=Path, action="append", help="default: a recorded run"
-    )
+    explain.add_argument("prefix", metavar="ID_PREFIX", nargs="*", help="or words: QLoRA FSDP2")
+    explain.add_argument("--error", metavar="FILE", help="a traceback; - for standard input")
+
+    recommend = command("recommend", "list the set-ups that work for a purpose, with their code")
+    add = recommend.add_argument
+    add("--for", dest="purpose", type=str.lower, choices=PURPOSES, required=True)
+    add("--backend", metavar="B", help="such as bitsandbytes")
+    add("--fsdp", metavar="F", help="fsdp1 or fsdp2")
+    add("--scenario", metavar="S", help="such as accelerate or mixed_bf16; default: base")
+    add("--format", choices=("text", "json"), default="text")
+    add("--all", action="store_true", help="print the code of each, and not only of the first")
+    for asking in (explain, recommend):
+        asking.add_argument(
+            "--results",
+            metavar="RESULTS",
+            type=Path,
+            action="append",
+            help="default: recorded runs",
+        )
 
     add = command("bisect", "find the first release in which a cell's outcome changes").add_argument
     add("cell", metavar="CELL", help="one cell's id")

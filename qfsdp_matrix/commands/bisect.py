@@ -35,7 +35,12 @@ class _Trials:
     def __init__(self, args: argparse.Namespace, distribution: distributions.Distribution) -> None:
         self._distribution = distribution
         self._cache = Cache(args.cache, lambda text: _say(f"  {text}"))
-        self._run = ["run", args.cell, *(f"--adapter={adapter}" for adapter in args.adapters)]
+        self._run = [
+            "run",
+            args.cell,
+            "--no-code",
+            *(f"--adapter={adapter}" for adapter in args.adapters),
+        ]
         self._run += [f"--{k}={v}" for k in _PASSED_ON if (v := getattr(args, k)) is not None]
         self.cells: dict[Version, Cell] = {}
         self.recorded = True

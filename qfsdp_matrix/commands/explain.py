@@ -3,34 +3,41 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
+from qfsdp_matrix.analysis import stacks, words
 from qfsdp_matrix.analysis.matching import matching
+from qfsdp_matrix.commands import recorded_runs
 from qfsdp_matrix.errors import UsageError, unknown
 from qfsdp_matrix.report import explanation
 from qfsdp_matrix.report.text import printable
-from qfsdp_matrix.results import files, ids
+from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results
 
 MAX_PASTE_BYTES = 8 * 2**20
-_RECORDED = Path(__file__).parent.with_name("recorded")
 
 
 def main(args: argparse.Namespace) -> int:
-    """The first run gives the answer; the others tell which versions are affected."""
-    paste = printable(_read(args.error)) if args.error else ""
-    sweep = sorted(_RECORDED.glob("sweep/*.json"))
-    paths = args.results or [_RECORDED / "full.json", *sweep, _RECORDED / "gpu.json"]
-    runs = [files.load(path) for path in paths]
+    if bool(args.prefix) == bool(args.error):
+        raise UsageError("give either a set-up, such as bitsandbytes/nf4, or --error FILE")
+    paste = printable("\n".join(_read(args.error).splitlines())) if args.error else ""
+    runs = recorded_runs.load(args.results)
     origin = "these results" if args.results else "the recorded run"
     if not args.error:
-        run, cells = _selected(args.prefix or "", runs)
-        print(explanation.of_cells(args.prefix or "", cells, origin, run, runs))
+        typed = " ".join(args.prefix)
+        run, cells = _selected(typed, runs)
+        differ = recorded_runs.against_installed(stacks.versions(run, cells))
+        print(explanation.of_cells(typed, cells, explanation.Source(origin, run, runs, differ)))
         return 0
-    matched = ((run, matching(paste, run)) for run in runs)
-    run, found = next((match for match in matched if match[1]), (runs[0], []))
-    print(explanation.of_matches(found, origin, run, runs))
-    return int(not found)
+    found = matching(paste, runs)
+    if not (found and found[0].sure):
+        print(explanation.of_no_match(found))
+        return 1
+    run, cells = found[0].run, [match.finding.example for match in found]
+    differ = recorded_runs.against_installed(stacks.versions(run, cells))
+    print(explanation.of_matches(found, explanation.Source(origin, run, runs, differ)))
+    return 0
 
 
 def _read(name: str) -> str:
@@ -52,8 +59,8 @@ def _read(name: str) -> str:
 
 def _selected(prefix: str, runs: Sequence[Results]) -> tuple[Results, list[Cell]]:
     prefix = prefix.strip().removeprefix("#")
-    for run in runs:
+    for select, run in product((ids.select, words.select), runs):
         by_id = {cell.id: cell for cell in run.cells}
-        if chosen := ids.select(prefix, by_id):
+        if chosen := select(prefix, by_id):
             return run, [by_id[cell_id] for cell_id in chosen]
-    raise unknown("id prefix", prefix, ids.prefixes((c.id for c in runs[0].cells), prefix))
+    raise unknown("id prefix or word", prefix, ids.prefixes((c.id for c in runs[0].cells), prefix))

@@ -3,6 +3,7 @@
 import argparse
 
 from qfsdp_matrix.commands.publishing import publish_anew
+from qfsdp_matrix.report.text import plural
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.merging import merge
 
@@ -11,7 +12,7 @@ def main(args: argparse.Namespace) -> int:
     parts = {path: files.load(path) for path in args.results}
     merged = merge(parts)
     lines = publish_anew(merged, args.out)
-    lines.append(f"{len(merged.cells)} cells merged into {args.out / files.NAME}")
+    lines.append(f"{plural(len(merged.cells), 'cell')} merged into {args.out / files.NAME}")
     if not merged.complete:
         have = {part.run.split for part in parts.values() if part.run.split and part.complete}
         count = max((part.run.split[1] for part in parts.values() if part.run.split), default=0)

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from qfsdp_matrix.commands import arguments
+from qfsdp_matrix.commands.coding import add_code
 from qfsdp_matrix.commands.publishing import publish
 from qfsdp_matrix.commands.session import Session
 from qfsdp_matrix.errors import RunStopped, UsageError
@@ -56,7 +57,7 @@ def main(args: argparse.Namespace) -> int:
             terminal.note(f"The earlier run in {folder} was moved to {archive}")
         out.start(results, _SELECTION.dump_json(matrix.selection))
         try:
-            _fill(results, session, out)
+            _fill(results, session, out, not args.no_code)
         except KeyboardInterrupt:
             terminal.note(_how_to_resume("Interrupted", results, folder))
             return 130
@@ -68,7 +69,7 @@ def main(args: argparse.Namespace) -> int:
     return int(any(cell.status == "harness_error" for cell in results.cells))
 
 
-def _fill(results: Results, session: Session, out: Output) -> None:
+def _fill(results: Results, session: Session, out: Output, code: bool) -> None:
     done = {cell.id for cell in results.cells}
     todo = {
         case: left
@@ -84,10 +85,18 @@ def _fill(results: Results, session: Session, out: Output) -> None:
                 out.add(results, cell)
                 advance(cell)
         results.complete = len(results.cells) == results.run.planned
+        if code:
+            _in_order(results, order)
+            for problem in add_code(results, session.matrix):
+                terminal.note(problem)
     finally:
-        results.cells.sort(key=lambda cell: order.get(cell.id, 0))
+        _in_order(results, order)
         results.run.seconds = round(results.run.seconds + time.monotonic() - started, 1)
         publish(results, out)
+
+
+def _in_order(results: Results, order: dict[str, int]) -> None:
+    results.cells.sort(key=lambda cell: order.get(cell.id, 0))
 
 
 def _continued(earlier: Results, fresh: Results, nothing_selected: bool) -> Results:

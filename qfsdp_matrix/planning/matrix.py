@@ -7,6 +7,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from qfsdp_matrix import locators
+from qfsdp_matrix.adapter import Adapter, Recipe
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import digests, plan, plugins
 from qfsdp_matrix.planning.settings import Selection
@@ -84,9 +85,14 @@ class Matrix:
         return sorted({size for cell in cells for size in self.suite.launches(*cell)})
 
     def script(self, case: Case, check: str) -> str:
+        return self.suite.script(case, check, *self._adapter(case), self.selection.seed)
+
+    def snippet(self, case: Case) -> str:
+        return self.suite.snippet(case, *self._adapter(case))
+
+    def _adapter(self, case: Case) -> tuple[Adapter, Recipe]:
         backend = self.backends[case.backend]
-        adapter, recipe = locators.load(backend.locator)(), backend.recipes[case.recipe]
-        return self.suite.script(case, check, adapter, recipe, self.selection.seed)
+        return locators.load(backend.locator)(), backend.recipes[case.recipe]
 
     def file_digests(self) -> dict[str, str]:
         named = [*self.selection.adapters, self.selection.model or ""]

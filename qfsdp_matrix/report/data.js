@@ -2,10 +2,13 @@
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const WORST_FIRST = DATA.statuses;
 
-const CELLS = DATA.cells.map(([caseIndex, check], index) => {
-  const axes = DATA.cases[caseIndex];
-  return { ...axes, id: `${axes.case}/${check}`, index, caseIndex, check };
+const CASES = DATA.cases.map(([backend, recipe, fsdp, order, scenario, ranks]) => {
+  const name = `${backend}/${recipe}`;
+  const setup = fsdp && `${name}/${fsdp}/${order}`;
+  return { backend, recipe, fsdp, order, scenario, ranks, name, setup, case: setup ? `${setup}/${scenario}/w${ranks}` : `${name}/op` };
 });
+const CELLS = DATA.cells.map(([caseIndex, check], index) =>
+  Object.assign(Object.create(CASES[caseIndex]), { id: `${CASES[caseIndex].case}/${check}`, index, check }));
 const BY_ID = new Map(CELLS.map((cell) => [cell.id, cell]));
 
 function groupBy(items, key) {
@@ -21,36 +24,52 @@ function groupBy(items, key) {
 const distinct = (items, key) => [...new Set(items.map(key))];
 const severity = (status) => WORST_FIRST.indexOf(status);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
+const some = (names, most = 3) => names.slice(0, most).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
 
 const place = { path: "", query: new URLSearchParams() };
 
 function readAddress() {
-  const [path, query] = location.hash.slice(1).split("?");
+  const [path, ...query] = location.hash.slice(1).split("?");
   try {
     place.path = decodeURIComponent(path);
   } catch {
     place.path = path;
   }
-  place.query = new URLSearchParams(query);
+  place.query = new URLSearchParams(query.join("?"));
+  place.run = undefined;
 }
 
-// A link keeps the chosen run, and nothing else.
+// A link keeps the run, and nothing else. It always names the run, since others may join the page.
 function address(path, changes = {}) {
-  const all = Object.entries({ run: place.query.get("run"), ...changes });
+  const all = Object.entries({ run: currentRun().key, ...changes });
   const query = new URLSearchParams(all.filter(([, value]) => value)).toString();
   return `#${encodeURI(path)}${query && "?" + query}`;
 }
+const changed = (changes) => address(place.path, { ...Object.fromEntries(place.query), ...changes });
 
-const currentRun = () => DATA.runs[place.query.get("run")] ?? DATA.runs[0];
+// Older pages' links give a run's position.
+const runNamed = (key) => DATA.runs.find((run) => run.key === key) ?? (/^\d+$/.test(key ?? "") ? DATA.runs[key] : undefined);
+const currentRun = () => (place.run ??= runNamed(place.query.get("run")) ?? DATA.runs[0]);
 const outcome = (cell, run = currentRun()) => DATA.outcomes[run.cells[cell.index]];
 const isPlain = (scenario) => scenario === currentRun().roles.scenario;
-const partlyQuantized = (cells) => distinct(cells, (cell) => currentRun().partly[cell.caseIndex]).filter(Boolean);
-const ranCells = () => CELLS.filter((cell) => outcome(cell));
-const worst = (cells) => WORST_FIRST.find((status) => cells.some((cell) => outcome(cell).status === status));
+const ranCells = () => (currentRun().ran ??= CELLS.filter((cell) => outcome(cell)));
 const noteOf = (result) => DATA.texts[result.note];
+const caveatsOf = (result) => DATA.texts[result.caveats] ?? [];
 const headline = (result) => noteOf(result)?.cause ?? result.cause ?? (result.message ?? "").split("\n")[0];
+const findingOf = (result, run = currentRun()) => run.findings.find((finding) => finding.signature === result.finding);
 
-function searchMatches(text) {
-  const haystack = text.toLowerCase();
-  return (place.query.get("q") ?? "").toLowerCase().split(/\s+/).every((word) => haystack.includes(word));
+// What Python worked out for each set-up in each scenario, best first, by `SETUP/SCENARIO`.
+const setups = () => (currentRun().assessed ??= new Map(currentRun().setups.map((each) => {
+  const texts = { answers: DATA.texts[each.answers], silent: DATA.texts[each.silent], caveats: DATA.texts[each.caveats] };
+  const made = { ...each, ...CASES[each.case], ...texts };
+  return [`${made.setup}/${made.scenario}`, made];
+})));
+const isCured = (each) => each.cured === each.scenario;
+
+function code(index) {
+  return DATA.texts[index]?.split(" ").flatMap((run) => {
+    const [first, last = first] = run.split("-").map(Number);
+    return DATA.lines.slice(first, last + 1);
+  }).join("\n");
 }

@@ -3,51 +3,81 @@
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from dataclasses import dataclass
 
-from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command
+from qfsdp_matrix.analysis import caveats, stacks, works
+from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command, titles
+from qfsdp_matrix.analysis.matching import Match
 from qfsdp_matrix.analysis.nearest import Neighbours
 from qfsdp_matrix.analysis.notes import note_for
+from qfsdp_matrix.report import verdicts
 from qfsdp_matrix.report.text import (
-    coverage_lines,
-    device_name,
     one_line,
+    plural,
     printable,
     stack_line,
+    unfinished,
     without_fsdp,
 )
 from qfsdp_matrix.results.cells import RED, WORST_FIRST, Cell, Results
-from qfsdp_matrix.results.signatures import symptom
 
 _MOST_FINDINGS = 6
+_MOST_RECIPES = 5
 _NO_MATCH = (
-    "No match: no recorded failure looks like this error. That does not mean that the set-up"
+    "No match: no recorded failure is surely this error. That does not mean that the set-up"
     " works; `qfsdp-matrix run --model ...` tries it on your stack."
 )
+_FATES = {"affected": "affected", "not affected": "passes on", "another fault": "other fault"}
 
 
-def of_cells(
-    prefix: str, cells: list[Cell], origin: str, run: Results, runs: Sequence[Results]
-) -> str:
-    partly = coverage_lines(run, {cell.case for cell in cells if cell.status == "pass"})
-    heading = "\n".join([_tally(prefix, cells), *partly, *_red_elsewhere(cells, runs)])
-    return _text(heading, findings(run, cells), origin, run, runs)
+@dataclass(frozen=True)
+class Source:
+    origin: str
+    run: Results
+    """The one that gives the answer."""
+    runs: Sequence[Results]
+    differences: str
+    """From the installed versions."""
+
+    def lines(self, cells: list[Cell]) -> list[str]:
+        date = self.run.run.date or "unknown date"
+        first = f"From {self.origin} of {date}. {stack_line(self.run, cells)}"
+        return [first, *filter(None, [unfinished(self.run), self.differences])]
 
 
-def of_matches(found: list[Finding], origin: str, run: Results, runs: Sequence[Results]) -> str:
-    return _text("" if found else _NO_MATCH, found, origin, run, runs)
+def of_cells(prefix: str, cells: list[Cell], source: Source) -> str:
+    run, every = source.run, works.assess(source.run)
+    verdict = verdicts.lines(cells, run, every)
+    limits = [t for t in caveats.of_cells(cells, run) if not any(t in line for line in verdict)]
+    facts = [*source.lines(cells), _tally(prefix, cells), *_red_elsewhere(cells, source.runs)]
+    facts += [f"In some of these cells, {text}" for text in limits]
+    found = _findings(findings(run, cells), source, Neighbours(run, every.values()))
+    return printable("\n\n".join(["\n".join(verdict), "\n".join(facts), *found]))
 
 
-def _text(
-    heading: str, found: list[Finding], origin: str, run: Results, runs: Sequence[Results]
-) -> str:
-    parts = [f"From {origin} of {run.run.date or 'unknown date'}. {stack_line(run)}", heading]
-    neighbours = Neighbours(run)
-    for finding in found[:_MOST_FINDINGS]:
-        parts.append("\n".join(_wrapped(*row) for row in _describe(finding, run, runs, neighbours)))
+def of_matches(matches: list[Match], source: Source) -> str:
+    found = [match.finding for match in matches]
+    heading = "\n".join(source.lines([finding.example for finding in found]))
+    return printable("\n\n".join([heading, *_findings(found, source, Neighbours(source.run))]))
+
+
+def of_no_match(related: list[Match]) -> str:
+    found = [match.finding for match in related[:3]]
+    named = titles(found)
+    lines = [f"  {one_line(named[f.signature])}\n    {f.example.id}" for f in found]
+    heading = ["", "These have a like message, but the paste does not show their frames:"]
+    return printable("\n".join([_NO_MATCH, *heading * bool(lines), *lines]))
+
+
+def _findings(found: list[Finding], source: Source, neighbours: Neighbours) -> list[str]:
+    by_id = [{cell.id: cell for cell in run.cells} for run in source.runs]
+    parts = [
+        "\n".join(_wrapped(*row) for row in _describe(finding, source, by_id, neighbours))
+        for finding in found[:_MOST_FINDINGS]
+    ]
     if more := found[_MOST_FINDINGS:]:
-        parts.append(f"{len(more)} more findings match; an id prefix narrows them.")
-    return printable("\n\n".join(filter(None, parts)))
+        parts.append(f"And {plural(len(more), 'more finding')}; an id prefix narrows them.")
+    return parts
 
 
 def _wrapped(label: str, text: str) -> str:
@@ -79,10 +109,10 @@ def _tally(prefix: str, cells: list[Cell]) -> str:
 
 
 def _describe(
-    finding: Finding, run: Results, runs: Sequence[Results], neighbours: Neighbours
+    finding: Finding, source: Source, by_id: list[dict[str, Cell]], neighbours: Neighbours
 ) -> Iterator[tuple[str, str]]:
     cell = finding.example
-    more = f" and {len(finding.cells) - 1} more cells" if finding.cells[1:] else ""
+    more = f" and {plural(len(finding.cells) - 1, 'more cell')}" if finding.cells[1:] else ""
     yield "", f"{cell.status}{f' at {cell.stage}' if cell.stage else ''}: {cell.id}{more}"
     note = note_for(cell)
     if note:
@@ -90,34 +120,39 @@ def _describe(
     yield "seen" if note else "cause", one_line(cell.message, 300)
     if cell.status == "untested":
         return
-    if len(recipes := list(dict.fromkeys(c.recipe for c in finding.cells))) > 1:
-        yield "recipes", ", ".join(recipes)
+    if cell.blame:
+        yield "whose", f"{cell.blame}'s: a float model fails in the same way"
+    recipes = {(c.backend, c.recipe): c.id for c in reversed(finding.cells)}
+    if others := sorted(i for i in recipes.values() if i != cell.id):
+        rest = [f"and {plural(len(others) - _MOST_RECIPES, 'more recipe')}"]
+        yield "also", "\n".join(others[:_MOST_RECIPES] + rest * bool(others[_MOST_RECIPES:]))
     if alone := without_fsdp(cell):
         yield "without FSDP", alone
-    yield from _versions(cell, runs)
+    seen: dict[str, dict[str, None]] = {label: {} for label in _FATES.values()}
+    for run, (fate, there) in zip(source.runs, stacks.fates(finding, by_id), strict=True):
+        if there:
+            seen[_FATES[fate]][stack_line(run, [there])] = None
+    yield from ((label, "\n".join(found)) for label, found in seen.items() if found)
+    if note and note.versions:
+        yield "releases", note.versions
     if note and note.advice:
         yield "instead", note.advice
-    passed = [near.id for near in islice(neighbours.of(cell), 3)]
-    yield "passed", "\n".join(passed) or "no quantized set-up passed this check in this scenario"
+    yield (
+        "passed",
+        "\n".join(_ways_out(cell, neighbours, source.run))
+        or ("no set-up serves the same purpose in this scenario"),
+    )
     if note and note.upstream:
         yield "upstream", note.upstream
-    yield "rerun", rerun_command(cell, run)
+    yield "rerun", rerun_command(cell, source.run)
 
 
-def _versions(cell: Cell, runs: Sequence[Results]) -> Iterator[tuple[str, str]]:
-    stacks: dict[str, dict[str, None]] = {"affected": {}, "passes on": {}, "other fault": {}}
-    for run in runs:
-        other = next((c for c in run.cells if c.id == cell.id and c.status != "untested"), None)
-        if other:
-            label = "affected" if symptom(other)[:2] == symptom(cell)[:2] else "other fault"
-            stacks["passes on" if other.status == "pass" else label][_stack(cell, run)] = None
-    yield from ((label, "\n".join(found)) for label, found in stacks.items() if found)
-
-
-def _stack(cell: Cell, run: Results) -> str:
-    packages = run.environment.packages.items()
-    names = [f"{n} {v}" for n, v in packages if n == "torch" or cell.backend in n]
-    return f"{', '.join(names)}; {device_name(run.environment)}"
+def _ways_out(cell: Cell, neighbours: Neighbours, run: Results) -> list[str]:
+    """The nearest with the cure, and the nearest without it."""
+    nearest: dict[bool, str] = {}
+    for other in neighbours.of(cell):
+        nearest.setdefault(run.run.roles.cure in other.case.scenarios, other.id)
+    return list(nearest.values())
 
 
 def _red_elsewhere(cells: list[Cell], runs: Sequence[Results]) -> list[str]:
@@ -128,5 +163,5 @@ def _red_elsewhere(cells: list[Cell], runs: Sequence[Results]) -> list[str]:
         if red := [cell for cell in run.cells if cell.id in passed and cell.status in RED]:
             worst = min(red, key=lambda cell: WORST_FIRST.index(cell.status))
             more = f" and {len(red) - 1} more" if red[1:] else ""
-            lines.append(f"  {_stack(worst, run)}\n    {worst.status}: {worst.id}{more}")
+            lines.append(f"  {stack_line(run, [worst])}\n    {worst.status}: {worst.id}{more}")
     return ["Passed here, and failed in another run:", *lines] if lines else []

@@ -9,8 +9,8 @@ import pandas as pd
 
 from qfsdp_matrix.analysis.findings import findings, rerun_command
 from qfsdp_matrix.analysis.notes import note_for
-from qfsdp_matrix.report import pivot
-from qfsdp_matrix.report.text import code, coverage_lines, printable, stack_line
+from qfsdp_matrix.report import naming, pivot
+from qfsdp_matrix.report.text import caveat_lines, code, plural, printable, stack_line, unfinished
 from qfsdp_matrix.results.cells import Results
 
 _CSV_FIELDS = (
@@ -25,7 +25,7 @@ def markdown(runs: Sequence[Results]) -> str:
     for run in runs:
         lines += ["", f"## {code(stack_line(run), 400)}", ""]
         if not run.complete:
-            lines += ["**This run is unfinished.**", ""]
+            lines += [f"**{unfinished(run)}**", ""]
         grid = pivot.overview(run.cells)
         rows = [["recipe", *(re.sub(r"[^\w ]", "", name) for name in grid.columns)]]
         rows.append(["---"] * len(rows[0]))
@@ -34,11 +34,12 @@ def markdown(runs: Sequence[Results]) -> str:
             rows.append([code(recipe).replace("|", r"\|"), *marked])
         lines += [f"| {' | '.join(row)} |" for row in rows]
         lines += ["", "Each square has its worst status and, if not all, how many cells have it."]
-        lines += [line for text in coverage_lines(run) for line in ("", code(text))]
+        lines += [line for text in caveat_lines(run) for line in ("", code(text, 600))]
         lines += ["", "### Findings", ""]
         for finding in findings(run):
             cell, note = finding.example, note_for(finding.example)
-            lines.append(f"- **{cell.status}**, {len(finding.cells)} cells: {code(cell.message)}")
+            count = plural(len(finding.cells), "cell")
+            lines.append(f"- **{cell.status}**, {count}: {code(cell.message)}")
             lines += [f"  - {note.cause}"] if note else []
             lines.append(f"  - {code(rerun_command(cell, run), 400)}")
     return "\n".join(lines) + "\n"
@@ -70,11 +71,13 @@ def csv(runs: Sequence[Results]) -> str:
 
 def junit(runs: Sequence[Results]) -> str:
     root = ElementTree.Element("testsuites", name="qfsdp-matrix")
-    for run in runs:
+    for run, (key, _) in zip(runs, naming.names(runs), strict=True):
+        # Tools that keep a test's history go by these names, and must not take one run for another.
+        where = f" [{key}]" if runs[1:] else " [cuda]" * (run.environment.device == "cuda")
         suite = ElementTree.SubElement(root, "testsuite", name=printable(stack_line(run)))
         counts = Counter[str | None]()
         for cell in run.cells:
-            names = {"classname": f"{cell.backend}.{cell.recipe}", "name": cell.id}
+            names = {"classname": f"{cell.backend}.{cell.recipe}", "name": cell.id + where}
             attributes = {key: printable(name) for key, name in names.items()}
             case = ElementTree.SubElement(suite, "testcase", attributes, time=str(cell.seconds))
             counts[tag := _JUNIT.get(cell.status, "failure")] += 1
@@ -83,8 +86,10 @@ def junit(runs: Sequence[Results]) -> str:
                 problem = ElementTree.SubElement(case, tag, type=cell.status, message=message)
                 problem.text = printable(f"{cell.traceback}\n{rerun_command(cell, run)}").strip()
         if not run.complete:
-            case = ElementTree.SubElement(suite, "testcase", classname="run", name="complete")
-            ElementTree.SubElement(case, "error", message="the run is unfinished")
+            case = ElementTree.SubElement(
+                suite, "testcase", classname="run", name=f"complete{where}"
+            )
+            ElementTree.SubElement(case, "error", message=unfinished(run))
             counts["error"] += 1
         suite.set("tests", str(counts.total()))
         for attribute, tag in (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from qfsdp_matrix.analysis.findings import rerun_command
 from qfsdp_matrix.analysis.gate import Change, Decision
-from qfsdp_matrix.report.text import code, one_line, stack_line
+from qfsdp_matrix.report.text import code, one_line, plural, stack_line
 from qfsdp_matrix.results.signatures import signature
 
 _SECTIONS = {
@@ -26,9 +26,10 @@ def render(decision: Decision, markdown: bool) -> str:
     quote: Quote = code if markdown else one_line
     title = f"qfsdp-matrix gate: {'FAILED' if decision.failed else 'passed'}"
     narrowed = f", narrowed to {quote(' '.join(decision.only), 200)}" if decision.only else ""
+    stack = quote(stack_line(decision.results), 300)
     parts = [
         f"## {title}" if markdown else title,
-        f"{decision.compared} cells compared{narrowed}. {quote(stack_line(decision.results), 300)}",
+        f"{plural(decision.compared, 'cell')} compared{narrowed}. {stack}",
         *decision.unfit,
     ]
     for heading, entries in _sections(decision, quote):

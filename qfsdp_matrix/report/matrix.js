@@ -1,89 +1,94 @@
-// The first screen, one square's scenarios, and op coverage.
+// The grid, one square's scenarios, and op coverage.
 const SETUPS = [["fsdp1", "before"], ["fsdp1", "after"], ["fsdp2", "before"], ["fsdp2", "after"]];
-const USES = Object.keys(DATA.uses);
+const SHORT = { inference: "infer", lora: "LoRA", training: "train", saving: "save" };
 
-// The worst over the cells' cases, which differ in world size.
-function useStatus(cells, use) {
-  const statuses = cells.map((cell) => DATA.texts[currentRun().uses[cell.caseIndex]][use]);
-  return WORST_FIRST.find((status) => statuses.includes(status)) ?? "untested";
+function uses(each) {
+  if (!each) return badge("untested", "not run");
+  const own = Object.keys(SHORT).filter((use) => each.answers[use]);
+  const statuses = distinct(own, (use) => statusFor(each, use));
+  const alike = statuses.length === 1 && !["pass", "wrong"].includes(statuses[0]);
+  return [
+    alike ? badge(statuses[0]) : own.map((use) => badge(statusFor(each, use), SHORT[use])),
+    each.silent && alarm(`≠ ${each.silent.replace(" with no error", "")}`),
+    own.some((use) => statusFor(each, use) === "pass") && each.caveats.map((text) => h("span", { class: "caveat", title: text }, text.split(/[:;]/)[0])),
+  ];
 }
 
+// Under a filter by status, a square says only where that status is.
 function square(cells, scenario) {
-  const shown = cells.filter((cell) => cell.scenario === scenario);
-  const statuses = USES.map((_, use) => useStatus(shown, use));
-  const alike = statuses.every((status) => status === statuses[0] && status !== "pass" && status !== "wrong");
-  const counted = (cell) => cell.scenario === scenario && Object.values(DATA.uses).flat().includes(cell.check);
-  const silent = cells.filter((cell) => outcome(cell).status === "wrong" && !counted(cell));
-  const elsewhere = statuses.includes("wrong") ? [] : distinct(silent, (cell) => (cell.scenario === scenario ? cell.check : cell.scenario));
-  const partly = alike && statuses[0] === "untested" && shown.some((cell) => outcome(cell).status === "pass");
-  const word = !shown.length ? "not run" : partly ? "partly run" : undefined;
-  return h("a", { class: "square", href: address(cells[0].setup) },
-    unseen(`${cells[0].setup}: `),
-    alike ? badge(statuses[0], word) : USES.map((use, i) => badge(statuses[i], use)),
-    partlyQuantized(shown).map((text) => h("span", { class: "alarm" }, text)),
-    elsewhere.length > 0 && h("span", { class: "alarm" },
-      `≠ wrong in ${elsewhere.length > 2 ? plural(elsewhere.length, "other scenario") : elsewhere.join(", ")}`));
+  const [{ setup }] = cells;
+  const where = asked("scenario") === scenario ? distinct(cells, (cell) => cell.check) : distinct(cells, (cell) => cell.scenario);
+  const limits = asked("status") === "pass" && distinct(cells, (cell) => setups().get(`${setup}/${cell.scenario}`));
+  return h("a", { class: "square", href: address(setup) }, unseen(`${setup}: `),
+    asked("status") ? badge(asked("status"), `in ${some(where, 2)}`) : uses(setups().get(`${setup}/${scenario}`)),
+    limits && limits.some((each) => each.silent) && alarm("≠ wrong elsewhere"),
+    limits && [...new Set(limits.flatMap((each) => each.caveats))].map((text) => h("span", { class: "caveat" }, text.split(/[:;]/)[0])));
 }
 
 function matrixView() {
-  const cells = ranCells().filter((cell) => cell.setup);
-  const scenarios = distinct(cells, (cell) => cell.scenario).sort((a, b) => isPlain(b) - isPlain(a));
-  const scenario = place.query.get("scenario") ?? scenarios[0];
-  const status = place.query.get("status");
-  const setups = groupBy(cells, (cell) => cell.setup);
-  const recipes = [...groupBy(cells, (cell) => cell.name).values()].filter((own) =>
-    searchMatches(own[0].name) && (!status || own.some((cell) => cell.scenario === scenario && outcome(cell).status === status)));
+  const scenarios = distinct(ranCells().filter((cell) => cell.setup), (cell) => cell.scenario).sort((a, b) => isPlain(b) - isPlain(a));
+  const [scenario, note] = chosenScenario(scenarios);
+  const found = filtered(ranCells());
+  const sharded = found.filter((cell) => cell.setup);
+  const everywhere = asked("scenario") !== scenario && asked("status");
+  const here = everywhere ? sharded : sharded.filter((cell) => cell.scenario === scenario);
+  const others = (asked("status") || asked("q")) && !everywhere ? distinct(sharded, (cell) => cell.scenario).filter((name) => name !== scenario) : [];
+  const bySetup = groupBy(here, (cell) => cell.setup);
   const last = (name) => ["native", currentRun().roles.control].indexOf(name);
-  const backends = [...groupBy(recipes.map((own) => own[0]), (cell) => cell.backend)].sort(([a], [b]) => last(a) - last(b));
-  const silent = distinct(cells.filter((cell) => outcome(cell).status === "wrong"), (cell) => cell.name);
+  const firsts = [...groupBy(here, (cell) => cell.name).values()].map((own) => own[0]);
+  const backends = [...groupBy(firsts, (cell) => cell.backend)].sort(([a], [b]) => last(a) - last(b));
   const row = (first) => h("tr", null, h("th", { scope: "row" }, first.recipe), SETUPS.map(([fsdp, order]) => {
-    const own = setups.get(`${first.name}/${fsdp}/${order}`);
-    return h("td", null, own ? square(own, scenario) : unseen("not run"));
+    const own = bySetup.get(`${first.name}/${fsdp}/${order}`);
+    return h("td", null, own ? square(own, scenario) : unseen("none"));
   }));
+  const options = [...(asked("status") ? [["", "any"]] : []), ...scenarios.map((name) => [name, name])];
   return [
-    h("h1", null, "Does my quantization recipe work under FSDP?"),
-    silent.length > 0 && h("p", null,
-      h("span", { class: "alarm" }, `${plural(silent.length, "recipe")} can go wrong with no error.`), " ",
-      h("a", { href: address("findings", { status: "wrong" }) }, "See the silent faults"), "."),
-    h("div", { class: "filters" }, searchBox("nf4, torchao int8"),
-      choice("Scenario", "scenario", scenarios.map((name) => [name, name])), choice("Status", "status", anyOf(WORST_FIRST))),
-    legend(),
-    recipes.length ? h("table", { class: "matrix" },
+    h("h1", null, "The matrix"),
+    h("div", { class: "filters" }, searchBox("nf4, torchao int8"), backendChoice(), choice("Scenario", "scenario", options, everywhere ? "" : scenario), statusChoice()),
+    note, others.length > 0 && h("p", null, "Also in other scenarios: ", others.map((name, i) => [i > 0 && ", ", h("a", { href: changed({ scenario: name }) }, name)]), "."),
+    here.length ? h("table", { class: "matrix" },
       h("thead", null, h("tr", null, h("th", { scope: "col" }, "Recipe"),
         SETUPS.map(([fsdp, order]) => h("th", { scope: "col" }, `${fsdp.toUpperCase()}, quantized ${order}`)))),
       backends.map(([backend, own]) => h("tbody", null,
         h("tr", { class: "backend" }, h("th", { colspan: 5, scope: "rowgroup" }, backend)), own.map(row))))
-      : h("p", null, "No sharded cell matches. ", link("ops", "See the op cells"), "."),
+      : h("p", null, "No sharded cell matches here. ", h("a", { href: address("ops", { q: asked("q") }) }, "See the op cells"), "."),
+    legend(), foundCells(found),
   ];
 }
 
+// A scenario has one row. A check has a badge for each status that its world sizes gave.
 function setupView(cells) {
   const checks = distinct(cells, (cell) => cell.check);
-  const rows = [...groupBy(cells, (cell) => `${cell.scenario}/${cell.size}`).values()]
-    .sort((a, b) => isPlain(b[0].scenario) - isPlain(a[0].scenario))
-    .map((own) => [[own[0].scenario, h("span", { class: "soft" }, ` ${[own[0].size, ...partlyQuantized(own)].join(", ")}`)],
-      ...checks.map((check) => cellBadge(own.find((cell) => cell.check === check)))]);
-  const here = new Set(cells);
-  const found = findings().map((own) => own.filter((cell) => here.has(cell))).filter((own) => own.length);
+  const badges = (own) => {
+    const groups = [...groupBy(own, (cell) => outcome(cell).status).values()];
+    const label = (group) => (groups.length > 1 ? `w${group.map((cell) => cell.ranks).join(", w")}` : undefined);
+    return groups.length ? groups.map((group) => cellBadge(group[0], label(group))) : unseen("not run");
+  };
+  const rows = [...groupBy(cells, (cell) => cell.scenario)].sort(([a], [b]) => isPlain(b) - isPlain(a)).map(([scenario, own]) => [
+    [scenario.replaceAll("+", " + "), h("span", { class: "soft" }, ` w${distinct(own, (cell) => cell.ranks).join(", w")}`)],
+    ...checks.map((check) => badges(own.filter((cell) => cell.check === check)))]);
+  const here = new Set(cells.map((cell) => cell.index));
+  const found = currentRun().findings.map((finding) => [finding, cellsOf(finding).filter((cell) => here.has(cell.index))]).filter(([, own]) => own.length);
+  const limits = [...new Set(cells.flatMap((cell) => caveatsOf(outcome(cell))))];
   return [
     h("h1", null, place.path),
     soft("Each scenario changes one thing, and a + joins several; w2 means two ranks. Open a cell for its evidence."),
-    table("Scenarios and checks", "", ["Scenario", ...checks], rows),
-    found.length > 0 && h("h2", null, "Why"), found.map(findingCard),
+    table("Scenarios and checks", "", ["Scenario", ...checks], rows), limits.map((text) => caveat(`* ${capital(text)}`)),
+    found.length > 0 && h("h2", null, "Why"), found.map(([finding, own]) => findingCard(finding, own)),
   ];
 }
 
 function opsView() {
-  const cells = ranCells().filter((cell) => !cell.setup);
+  const cells = filtered(ranCells().filter((cell) => !cell.setup));
   const ops = distinct(cells, (cell) => cell.check);
-  const recipes = [...groupBy(cells, (cell) => cell.name)].filter(([name]) => searchMatches(name));
-  const lacking = cells.filter((cell) => outcome(cell).metrics?.missing?.length && searchMatches(cell.name));
+  const lacking = cells.filter((cell) => outcome(cell).metrics?.missing?.length);
   return [
     h("h1", null, "Op coverage"),
     soft("An op passes if it keeps the quantized type and gives the same values as on the dequantized weight."),
-    h("div", { class: "filters" }, searchBox("torchao")), legend(),
-    recipes.length ? table("Ops by recipe", "ops", ["Recipe", ...ops], recipes.map(([name, own]) =>
+    h("div", { class: "filters" }, searchBox("torchao split"), backendChoice(), statusChoice()),
+    cells.length ? table("Ops by recipe", "ops", ["Recipe", ...ops], [...groupBy(cells, (cell) => cell.name)].map(([name, own]) =>
       [name, ...ops.map((op) => cellBadge(own.find((cell) => cell.check === op), ""))])) : h("p", null, "No op cell matches."),
+    legend(),
     lacking.length > 0 && [h("h2", null, "Ops that FSDP2 dispatches and a tensor lacks"),
       h("ul", null, lacking.map((cell) => h("li", null, link(cell.id, cell.name), ": ", h("code", null, outcome(cell).metrics.missing.join(", ")))))],
   ];

@@ -1,15 +1,25 @@
 // One cell in every run, and what changed between two runs.
-const runName = (run) => `${run.stack} (${run.date ?? "no date"})`;
-const runOptions = () => DATA.runs.map((run, index) => [String(index), runName(run)]);
+const runOptions = () => DATA.runs.map((run) => [run.key, run.label]);
 
 function badgeIn(cell, run) {
   const result = outcome(cell, run);
-  return result ? badge(result.status, undefined, address(cell.id, { run: String(DATA.runs.indexOf(run)) })) : "not run";
+  return result ? badge(result.status, undefined, address(cell.id, { run: run.key })) : FATES["not run"];
 }
 
 function acrossRuns(cell) {
-  return DATA.runs.length > 1 && [h("h2", null, "In other releases"),
-    table("This cell in each run", "", ["Stack", "Status"], DATA.runs.map((run) => [runName(run), badgeIn(cell, run)]))];
+  return DATA.runs.length > 1 && [h("h2", null, "In other runs"),
+    table("This cell in each run", "", ["Stack", "Status"], DATA.runs.map((run) => [run.label, badgeIn(cell, run)]))];
+}
+
+function changeCard(cells, old, now) {
+  const [before, after] = [outcome(cells[0], old), outcome(cells[0], now)];
+  const where = (key) => some(distinct(cells, key));
+  return h("article", { class: `card ${after.status === "wrong" ? "silent" : ""}` },
+    h("h2", null, badgeIn(cells[0], old), " → ", badgeIn(cells[0], now), ` ${cells[0].backend} ${where((cell) => cell.recipe)}: ${where((cell) => cell.check)}`),
+    soft(`${plural(cells.length, "cell")}, in ${where((cell) => (cell.setup ? `${cell.fsdp}/${cell.order}/${cell.scenario}` : "the ops"))}.`),
+    before.finding && soft("Was: ", findingOf(before, old).title), after.finding && h("p", null, "Now: ", findingOf(after, now).title),
+    h("details", null, h("summary", null, "Cells"),
+      paged(cells, (cell) => h("li", null, h("a", { href: address(cell.id, { run: now.key }) }, cell.id)), "ul", 20)));
 }
 
 function releasesView() {
@@ -17,30 +27,24 @@ function releasesView() {
   if (DATA.runs.length < 2) {
     return [title, h("p", null, "This report holds one run. To compare several: ", h("code", null, "qfsdp-matrix report OLD NEW --out DIR"))];
   }
-  const [from, to] = [place.query.get("from") ?? "1", place.query.get("to") ?? "0"];
-  const [old, now] = [DATA.runs[from] ?? DATA.runs[1], DATA.runs[to] ?? DATA.runs[0]];
+  const [old, now] = ["from", "to"].map((key, i) => runNamed(asked(key)) ?? DATA.runs[currentRun().compare[i]]);
   const both = CELLS.filter((cell) => outcome(cell, old) && outcome(cell, now));
-  const changed = both.filter((cell) => outcome(cell, old).status !== outcome(cell, now).status && searchMatches(cell.id));
-  const groups = [...groupBy(changed, (cell) => [old, now].map((run) => outcome(cell, run).finding ?? cell.backend).join()).values()]
+  const fits = [searcher(old), searcher(now)];
+  const moved = both.filter((cell) => outcome(cell, old).status !== outcome(cell, now).status && fits.some((fit) => fit(cell)));
+  const groups = [...groupBy(moved, (cell) => [old, now].map((run) => outcome(cell, run).finding ?? cell.backend).join()).values()]
     .sort((a, b) => severity(outcome(a[0], now).status) - severity(outcome(b[0], now).status) || b.length - a.length);
-  const card = (cells) => {
-    const [before, after] = [outcome(cells[0], old), outcome(cells[0], now)];
-    return h("article", { class: `card ${after.status === "wrong" ? "silent" : ""}` },
-      h("h2", null, badgeIn(cells[0], old), " → ", badgeIn(cells[0], now), ` ${cells[0].backend}, ${plural(cells.length, "cell")}`),
-      before.finding && soft("Was: ", headline(before).slice(0, 260)), after.finding && h("p", null, "Now: ", headline(after).slice(0, 260)),
-      h("details", null, h("summary", null, "Cells"),
-        paged(cells, (cell) => h("li", null, h("a", { href: address(cell.id, { run: to }) }, cell.id)), "ul", 20)));
-  };
-  const packages = [...new Set(DATA.runs.flatMap((run) => Object.keys(run.environment.packages)))].filter((name) => name !== "qfsdp-matrix");
+  const packages = [...new Set(DATA.runs.flatMap((run) => Object.keys(run.versions)))];
+  const differing = packages.filter((name) => old.versions[name] && now.versions[name] && old.versions[name] !== now.versions[name]);
   return [
-    title, soft("A cell's own page shows the versions that it passed in."),
-    table("Runs", "", ["Run", ...packages, "Date"], DATA.runs.map((run, index) => [
-      h("a", { href: address("", { run: String(index) }) }, `${index + 1}: ${run.device}`),
-      ...packages.map((name) => run.environment.packages[name] ?? "none"), run.date ?? "none"])),
-    h("h2", null, "What changed"),
-    h("div", { class: "filters" }, choice("From", "from", runOptions(), from), choice("To", "to", runOptions(), to), searchBox("bitsandbytes")),
+    title,
+    h("div", { class: "filters" }, choice("From", "from", runOptions(), old.key), choice("To", "to", runOptions(), now.key), searchBox("bitsandbytes")),
+    h("p", { id: "upgrade" }, differing.map((name) => `${name} ${old.versions[name]} → ${now.versions[name]}`).join("; ")),
     old.device !== now.device && h("p", { class: "alarm" }, `A change may be the device's doing: one run is on ${old.device}, and the other on ${now.device}.`),
-    h("p", { role: "status" }, `${plural(changed.length, "cell")} changed status, of the ${both.length.toLocaleString("en")} in both runs.`),
-    paged(groups, card),
+    h("p", { role: "status" }, `${plural(moved.length, "cell")} changed status, of the ${both.length.toLocaleString("en")} in both runs.`),
+    paged(groups, (cells) => changeCard(cells, old, now), "div", 20),
+    h("h2", null, "The runs"),
+    table("Runs", "", ["Run", ...packages, "Date"], DATA.runs.map((run) => [
+      h("a", { href: address("", { run: run.key }) }, `${run.device}, ${run.key}`),
+      ...packages.map((name) => run.versions[name] ?? "not run"), run.date ?? "none"])),
   ];
 }

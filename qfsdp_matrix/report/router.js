@@ -1,6 +1,6 @@
 // Draws the view that the address names.
 const VIEWS = new Map([
-  ["", ["Matrix", matrixView]], ["findings", ["Findings", findingsView]], ["ops", ["Ops", opsView]],
+  ["", ["Answer", answerView]], ["matrix", ["Matrix", matrixView]], ["findings", ["Findings", findingsView]], ["ops", ["Ops", opsView]],
   ["memory", ["Memory", memoryView]], ["releases", ["Releases", releasesView]],
 ]);
 
@@ -9,34 +9,40 @@ function view(path) {
   if (BY_ID.has(path)) return cellView(BY_ID.get(path));
   if (path.startsWith("finding/")) return findingView(path.slice("finding/".length));
   const cells = ranCells().filter((cell) => cell.id.startsWith(path.replace(/\/?$/, "/")));
-  if (!cells.length) return [h("h1", null, "Not in this run"), h("p", null, `No cell starts with ${path}. `, link("", "See the matrix"), ".")];
+  if (!cells.length) return [h("h1", null, "Not in this run"), h("p", null, `No cell starts with ${path}. `, link("matrix", "See the matrix"), ".")];
   const oneSetup = cells.every((cell) => cell.setup && cell.setup === cells[0].setup);
   return oneSetup ? setupView(cells) : [h("h1", null, path), cellList(cells)];
 }
 
-function stackBar() {
+// On a phone the versions fold away, so that the answer is on the first screen.
+function stackBar(open) {
   const run = currentRun();
-  const cut = run.stack.indexOf(": ");
+  const lost = asked("run") && !runNamed(asked("run"));
   return [
-    h("span", { class: "device" }, run.stack.slice(0, cut)), h("span", null, run.stack.slice(cut + 2)), run.date && h("time", null, run.date),
-    !run.complete && h("span", { class: "alarm" }, "This run is unfinished."),
-    DATA.runs.length > 1 && choice("Run", "run", runOptions()),
+    h("details", { open: (open || innerWidth > 760) && "" },
+      h("summary", null, h("span", { class: "device" }, run.device), " ", run.date && h("time", null, run.date)),
+      h("span", null, run.stack.slice(run.device.length + 2), ". ", run.scope.not), " ",
+      DATA.runs.length > 1 && choice("Run", "run", runOptions(), run.key)),
+    alarm(run.unfinished), lost && alarm("The run that this link names is not on this page, so the first is shown."),
   ];
 }
 
-function draw() {
+function draw(picking = false) {
   readAddress();
+  // So that the address, as it is copied, names its run.
+  if (!asked("run")) history.replaceState(null, "", changed({ run: currentRun().key }));
   const fill = (id, content) => document.getElementById(id).replaceChildren(...h("div", null, content).childNodes);
   fill("views", [...VIEWS].map(([path, [name]]) => h("a", { href: address(path), "aria-current": path === place.path && "page" }, name)));
-  fill("stack", stackBar());
+  fill("stack", stackBar(picking));
   fill("main", view(place.path));
   document.title = `${document.querySelector("h1").textContent} · qfsdp-matrix`;
 }
 
 function setQuery(key, value) {
   const caret = document.activeElement.selectionStart;
-  history.replaceState(null, "", address(place.path, { ...Object.fromEntries(place.query), [key]: value }));
-  draw();
+  // Another run has its own pair to compare.
+  history.replaceState(null, "", changed({ [key]: value, ...(key === "run" && { from: "", to: "" }) }));
+  draw(key === "run");
   const field = document.getElementById(`filter-${key}`);
   field.focus();
   if (key === "q") field.setSelectionRange(caret, caret);

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from qfsdp_matrix.analysis.findings import findings
 from qfsdp_matrix.report import pivot
-from qfsdp_matrix.report.text import coverage_lines, printable, stack_line
+from qfsdp_matrix.report.text import caveat_lines, plural, printable, stack_line
 from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
 
 _STYLES = {
@@ -70,8 +70,8 @@ def summary(results: Results) -> None:
     console.print(f"\n{stack_line(results)}\n", style="bold")
     console.print(_matrix(results), soft_wrap=False)
     console.print("Each square has its worst status and, if not all, how many cells have it.\n")
-    if partly := coverage_lines(results):
-        console.print("\n".join(partly) + "\n", style="yellow")
+    if limits := caveat_lines(results):
+        console.print(printable("\n".join(limits)) + "\n", style="yellow")
 
     found = findings(results)
     # Each status gets room, so that a long list of one kind cannot push out the others.
@@ -94,7 +94,7 @@ def summary(results: Results) -> None:
     tally = ", ".join(
         f"{counts[status]} {status}" for status in WORST_FIRST[::-1] if counts[status]
     )
-    console.print(f"\n{len(results.cells)} cells in {results.run.seconds:.0f} s: {tally}")
+    console.print(f"\n{plural(len(results.cells), 'cell')} in {results.run.seconds:.0f} s: {tally}")
 
 
 def _matrix(results: Results) -> Table:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Collection
 
-from qfsdp_matrix.analysis.works import partly_quantized
+from qfsdp_matrix.analysis.caveats import coverage, of_cell
+from qfsdp_matrix.analysis.stacks import versions
+from qfsdp_matrix.analysis.works import partly_quantized, small_coverage
 from qfsdp_matrix.results.cells import Cell, Environment, Results
-from qfsdp_matrix.results.ids import Case
 
 _WITHOUT_FSDP = {
     "runs": "the same check runs with no error",
@@ -40,24 +41,44 @@ def device_name(environment: Environment) -> str:
     return f"GPU ({environment.gpu or 'CUDA'}){shared}"
 
 
-def stack_line(results: Results) -> str:
-    """The device first, so that a CPU result never reads as a GPU one."""
+def stack_line(results: Results, cells: Collection[Cell] | None = None) -> str:
+    """The device first, so that a CPU result never reads as a GPU one. It names only what ran."""
     environment = results.environment
-    packages = [f"{n} {v}" for n, v in environment.packages.items() if n != "qfsdp-matrix"]
+    packages = [f"{name} {version}" for name, version in versions(results, cells).items()]
     model = [f"model {environment.model}"] if environment.model else []
     return f"{device_name(environment)}: {', '.join([*packages, *model])}"
 
 
-def coverage(share: float) -> str:
-    return f"only {share:.0%} of the model is quantized"
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def coverage_lines(results: Results, cases: Collection[Case] | None = None) -> list[str]:
+def unfinished(results: Results) -> str:
+    """Empty for a run that is complete."""
+    of = f" of {results.run.planned:,}" if results.run.planned else ""
+    noun = "cell" if len(results.cells) == 1 and not of else "cells"
+    return (
+        ""
+        if results.complete
+        else f"This run is unfinished: {len(results.cells):,}{of} {noun} ran."
+    )
+
+
+def caveat_lines(results: Results) -> list[str]:
+    """What limits the run's passes, with the recipes that it holds for."""
+    recipes: dict[str, dict[str, None]] = {}
+    for cell in results.cells:
+        if cell.status == "pass" and small_coverage(cell) is None:
+            for text in of_cell(cell, results):
+                recipes.setdefault(text, {})[f"{cell.backend}/{cell.recipe}"] = None
+    return [*coverage_lines(results), *(f"{', '.join(n)}: {text}" for text, n in recipes.items())]
+
+
+def coverage_lines(results: Results) -> list[str]:
     """One for each recipe and scenario in which a pass covers much less than the model."""
     lines = {
         f"{case.backend}/{case.recipe} in {case.scenario}: {coverage(share)}": None
         for case, share in partly_quantized(results).items()
-        if cases is None or case in cases
     }
     return list(lines)
 

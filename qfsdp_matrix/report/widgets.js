@@ -33,7 +33,9 @@ function badge(status, label, href) {
 
 function cellBadge(cell, label) {
   const result = cell && outcome(cell);
-  return result ? badge(result.status, label, address(cell.id)) : unseen("not run");
+  if (!result) return unseen("not run");
+  const limits = result.status === "pass" ? caveatsOf(result).join("; ") : "";
+  return [badge(result.status, label, address(cell.id)), limits && h("abbr", { title: limits }, "*")];
 }
 
 function legend() {
@@ -63,11 +65,28 @@ function choice(label, key, options, chosen = place.query.get(key)) {
 const searchBox = (hint) =>
   control("Search", "q", h("input", { type: "search", placeholder: hint, value: place.query.get("q") ?? "" }));
 
+const backendChoice = (label = "Backend") => choice(label, "backend", anyOf(distinct(ranCells(), (cell) => cell.backend)));
+const statusChoice = () => choice("Status", "status", anyOf(WORST_FIRST));
+const alarm = (text) => text && h("span", { class: "alarm" }, text);
+const caveat = (text) => h("span", { class: "caveat" }, `${capital(text)}.`);
+
+function cellList(cells, size) {
+  const item = (cell) => h("li", null, badge(outcome(cell).status), " ", link(cell.id));
+  return [h("h2", null, plural(cells.length, "cell")), paged(cells, item, "ul", size)];
+}
+
+// What a search found, the failures first.
+const foundCells = (cells) => asked("q").trim() && h("section", { id: "found" },
+  cellList([...cells].sort((a, b) => severity(outcome(a).status) - severity(outcome(b).status)), 8),
+  !cells.length && soft("For a whole traceback, use ", h("code", null, "qfsdp-matrix explain --error FILE"), "."));
+
 const anyOf = (values) => [["", "any"], ...values.map((value) => [value, value])];
 
-function copyButton(label, text) {
+// `make` is called only on a click, since a script is long.
+function copyButton(label, make) {
   const said = h("span", { role: "status" });
   const copy = async () => {
+    const text = make();
     try {
       await navigator.clipboard.writeText(text);
       said.replaceChildren(" Copied.");
@@ -76,6 +95,12 @@ function copyButton(label, text) {
     }
   };
   return h("p", null, h("button", { type: "button", onclick: copy }, label), said);
+}
+
+function codeBlock(summary, index, button) {
+  const details = h("details", null, h("summary", null, summary));
+  details.addEventListener("toggle", () => details.append(h("pre", null, code(index)), copyButton(button, () => code(index))), { once: true });
+  return details;
 }
 
 // Long lists are drawn a page at a time, so that a view opens at once.

@@ -9,13 +9,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from qfsdp_matrix.errors import UsageError
-from qfsdp_matrix.results import ids
+from qfsdp_matrix.results import ids, packing
 from qfsdp_matrix.results.cells import FORMAT, Cell, Results
 from qfsdp_matrix.results.signatures import by_signature
 
 NAME = "results.json"
 JOURNAL = "cells.jsonl"
 MAX_BYTES = 512 * 2**20
+_CODE = ("scripts", "snippets")
 _OUTCOME = {
     "status",
     "stage",
@@ -65,7 +66,8 @@ def load(path: Path) -> Results:
 
 def save(results: Results, file: Path) -> None:
     cells = (cell.model_dump_json() for cell in results.cells)
-    _write(file, results, {"cells": _block("[]", cells)})
+    code = {name: _table(getattr(results, name)) for name in _CODE}
+    _write(file, results, {"cells": _block("[]", cells), **code})
 
 
 def save_record(results: Results, file: Path) -> None:
@@ -90,11 +92,10 @@ def save_record(results: Results, file: Path) -> None:
     groups = by_signature(results.cells, results.run.roles)
     stacks = {signature: cells[0].traceback for signature, cells in groups.items()}
     tables: dict[str, dict[str, Any]] = {"cases": cases, "outcomes": outcomes, "tracebacks": stacks}
-    blocks = {
-        name: _block("{}", (f"{json.dumps(k)}: {json.dumps(table[k])}" for k in sorted(table)))
-        for name, table in tables.items()
-    }
-    _write(file, results, blocks)
+    lines: dict[str, int] = {}
+    tables |= {name: packing.pack(getattr(results, name), lines) for name in _CODE}
+    blocks = {name: _table(table) for name, table in tables.items()}
+    _write(file, results, blocks | {"lines": _block("[]", map(json.dumps, lines))})
 
 
 def _expand(record: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +109,13 @@ def _expand(record: dict[str, Any]) -> dict[str, Any]:
             cells.append(
                 {"id": f"{case}/{check}", "metrics": metrics, "traceback": stack, **outcomes[key]}
             )
-    return record | {"cells": cells}
+    lines = record.pop("lines", [])
+    code = {name: packing.unpack(record.get(name, {}), lines) for name in _CODE}
+    return record | code | {"cells": cells}
+
+
+def _table(table: dict[str, Any]) -> str:
+    return _block("{}", (f"{json.dumps(key)}: {json.dumps(table[key])}" for key in sorted(table)))
 
 
 def _block(brackets: str, lines: Iterable[str]) -> str:
@@ -116,7 +123,7 @@ def _block(brackets: str, lines: Iterable[str]) -> str:
 
 
 def _write(file: Path, results: Results, blocks: dict[str, str]) -> None:
-    head = results.model_dump(mode="json", exclude={"cells"})
+    head = results.model_dump(mode="json", exclude={"cells", *_CODE})
     parts = {key: json.dumps(value) for key, value in head.items()} | blocks
     draft = file.with_name(file.name + ".tmp")
     lines = (f"{json.dumps(key)}: {text}" for key, text in parts.items())

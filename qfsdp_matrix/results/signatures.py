@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from qfsdp_matrix.results.cells import Cell, Outcome, Roles
 
@@ -25,6 +26,7 @@ _VARYING = [
 ]
 
 
+@lru_cache(2**14)
 def normalize(message: str, limit: int = 160) -> str:
     """A message's first line without its shapes, dtype widths, addresses and parameter names."""
     text = message.strip().partition("\n")[0]

@@ -1,0 +1,59 @@
+"""What must be said beside a pass, in the same words everywhere."""
+
+from collections.abc import Iterable
+
+from qfsdp_matrix.analysis import works
+from qfsdp_matrix.analysis.notes import processor_note
+from qfsdp_matrix.analysis.works import Assessment
+from qfsdp_matrix.results.cells import Cell, Results
+
+EMULATED = "its kernels were emulated; a GPU's have further rules, such as sizes that divide by 16"
+_MOST_NAMES = 4
+
+
+def coverage(share: float) -> str:
+    return f"only {share:.0%} of the model is quantized"
+
+
+def of_cell(cell: Cell, results: Results) -> list[str]:
+    """The limits of what one cell shows."""
+    said = []
+    if cell.status == "pass" and cell.backend != results.run.roles.control:
+        if (share := works.small_coverage(cell)) is not None:
+            said.append(coverage(share))
+        if isinstance(reach := cell.metrics.get("quantizable_fraction"), float) and reach < 0.7:
+            said.append(f"the saving is judged on the {reach:.0%} of the weights in Linear layers")
+    if cell.status == "pass" and cell.metrics.get("emulated"):
+        said.append(EMULATED)
+    if isinstance(workaround := cell.metrics.get("workaround"), str):
+        said.append(workaround)
+    if results.environment.device == "cpu" and (note := processor_note(cell)):
+        said.append(note)
+    return said
+
+
+def of_cells(cells: Iterable[Cell], results: Results) -> list[str]:
+    return list(dict.fromkeys(text for cell in cells for text in of_cell(cell, results)))
+
+
+def silent(assessment: Assessment) -> str:
+    """Where the set-up is wrong with no error. Empty if it is nowhere."""
+    own = assessment.case.scenario
+    here = [cell.check for cell in assessment.silent if cell.scenario == own]
+    # First the scenarios that add a fault, since the others only repeat this one's.
+    known = {cell.finding for cell in assessment.silent if cell.scenario == own}
+    rest = sorted(assessment.silent, key=lambda cell: cell.finding in known)
+    other = [cell.scenario or "" for cell in rest if cell.scenario != own]
+    places = [f"in {_some(here)}"] * bool(here) + [f"under {_some(other)}"] * bool(other)
+    return f"wrong with no error {', and '.join(places)}" if places else ""
+
+
+def warnings(assessment: Assessment, results: Results) -> list[str]:
+    return [*filter(None, [silent(assessment)]), *of_cells(assessment.cells, results)]
+
+
+def _some(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    if len(names) <= _MOST_NAMES:
+        return ", ".join(names)
+    return f"{', '.join(names[: _MOST_NAMES - 1])} and {len(names) - _MOST_NAMES + 1} more"

@@ -1,0 +1,72 @@
+"""Ranks the set-ups that work for a purpose."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from qfsdp_matrix.analysis import works
+from qfsdp_matrix.analysis.works import Assessment
+from qfsdp_matrix.results import ids
+from qfsdp_matrix.results.cells import Roles
+
+
+@dataclass(frozen=True)
+class Wish:
+    purpose: str
+    backend: str | None = None
+    fsdp: str | None = None
+    scenario: str | None = None
+    """With or without the cure. None is the plain one."""
+
+    def covers(self, each: Assessment) -> bool:
+        case, roles = each.case, each.roles
+        asked = {*(self.scenario or roles.scenario).split("+")} - {roles.scenario}
+        return (
+            self.purpose in each.uses
+            and case.backend == (self.backend or case.backend)
+            and (case.backend != roles.control or self.backend == roles.control)
+            and case.fsdp == (self.fsdp or case.fsdp)
+            and {*case.scenarios} - {roles.scenario} in (asked, asked | {roles.cure})
+        )
+
+
+def rank(each: Assessment) -> tuple[bool, float, float, bool, bool, bool]:
+    """First those that save memory and have no red check, then by bytes and error."""
+    error = each.metric("quantization_error")
+    return (
+        each.is_red or not each.saves_memory,
+        round(each.share or math.inf, 2),
+        math.inf if error is None else error,
+        each.case.fsdp != ids.GENERATIONS[-1],
+        bool(each.silent),
+        each.case.order != ids.ORDERS[0],
+    )
+
+
+def working(wish: Wish, assessments: Iterable[Assessment]) -> list[Assessment]:
+    return sorted(
+        (a for a in assessments if wish.covers(a) and a.works_for(wish.purpose)), key=rank
+    )
+
+
+def nearest(wish: Wish, assessments: list[Assessment], roles: Roles) -> Assessment | None:
+    """For a wish that nothing meets: the best that works, with the least of it given up."""
+    asked = [each for each in assessments if wish.covers(each)]
+    must_save = any(each.claims.saves_memory for each in asked)
+    for backend, fsdp, scenario in (
+        (wish.backend, None, wish.scenario),
+        (None, wish.fsdp, wish.scenario),
+        (None, None, wish.scenario),
+        (wish.backend, wish.fsdp, roles.scenario),
+        (None, None, roles.scenario),
+    ):
+        for each in working(Wish(wish.purpose, backend, fsdp, scenario), assessments):
+            if (each.saves_memory or not must_save) and not each.silent:
+                return each
+    return None
+
+
+def unestablished(wish: Wish, assessments: Iterable[Assessment]) -> list[works.Answer]:
+    """The answers that are neither yes nor no."""
+    answers = (each.answers[wish.purpose] for each in assessments if wish.covers(each))
+    return [answer for answer in answers if not (answer.works or answer.fails)]

@@ -1,0 +1,71 @@
+"""Which versions a run really tried, and how a finding fares in other runs."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from qfsdp_matrix.analysis.findings import Finding
+from qfsdp_matrix.results.cells import Cell, Results
+from qfsdp_matrix.results.signatures import symptom
+
+Fate = Literal["affected", "not affected", "another fault", "not run"]
+
+
+def versions(results: Results, cells: Collection[Cell] | None = None) -> dict[str, str]:
+    """Of torch, and of the packages that these cells ran. By default, the run's."""
+    ran = [c for c in (results.cells if cells is None else cells) if c.status != "untested"]
+    users = {cell.backend for cell in ran}
+    users |= {
+        name for scenario in {c.scenario for c in ran} for name in (scenario or "").split("+")
+    }
+    if (results.environment.model or "").startswith("hf:"):
+        users.add(results.run.roles.framework)
+    owners = results.run.packages
+
+    def was_used(package: str) -> bool:
+        if owners:
+            own = {name for name, needs in owners.items() if package in needs}
+            return bool(own & users) or not own
+        # An older file does not say whose a package is, but a backend is named after its own.
+        given = results.environment.adapters or results.environment.model
+        return bool(given and cells is None) or any(user and user in package for user in users)
+
+    packages = results.environment.packages.items()
+    return {n: v for n, v in packages if n != "qfsdp-matrix" and (n == "torch" or was_used(n))}
+
+
+def fates(finding: Finding, others: Sequence[dict[str, Cell]]) -> list[tuple[Fate, Cell | None]]:
+    """In each run, given as its cells by id: what became of it, and a cell that shows that."""
+    return [_fate(finding, cells) for cells in others]
+
+
+def _fate(finding: Finding, cells: dict[str, Cell]) -> tuple[Fate, Cell | None]:
+    pairs = [(ours, cells[ours.id]) for ours in finding.cells if ours.id in cells]
+    pairs = [pair for pair in pairs if pair[1].status not in ("untested", "harness_error")]
+    for ours, theirs in pairs:
+        if symptom(ours)[:2] == symptom(theirs)[:2] or ours.finding == theirs.finding != "":
+            return "affected", theirs
+    if other := next((theirs for _, theirs in pairs if theirs.status != "pass"), None):
+        return "another fault", other
+    return ("not affected", pairs[0][1]) if pairs else ("not run", None)
+
+
+def pairs(runs: Sequence[Results]) -> list[tuple[int, int]]:
+    """For each run, an older and a newer one to compare, of which it is one."""
+    shared = [
+        n for n in runs[0].environment.packages if all(n in r.environment.packages for r in runs)
+    ]
+
+    def age(index: int) -> tuple[list[list[int]], int]:
+        packages = runs[index].environment.packages
+        releases = (re.split(r"[+ ]", packages[name])[0] for name in shared)
+        return [[int(part) for part in re.findall(r"\d{1,9}", each)] for each in releases], index
+
+    found = []
+    for index, run in enumerate(runs):
+        kind = run.environment.device, run.run.suite
+        alike = [i for i, r in enumerate(runs) if (r.environment.device, r.run.suite) == kind]
+        order = sorted(alike if alike[1:] else range(len(runs)), key=age)
+        place = max(order.index(index), 1)
+        found.append((order[place - 1], order[min(place, len(order) - 1)]))
+    return found

@@ -1,0 +1,79 @@
+"""The `recommend` command: the set-ups that work for a purpose, with their code."""
+
+import argparse
+import sys
+from collections.abc import Collection
+
+from qfsdp_matrix.analysis import recommending, words, works
+from qfsdp_matrix.analysis.recommending import Wish
+from qfsdp_matrix.commands import recorded_runs
+from qfsdp_matrix.errors import UsageError, unknown
+from qfsdp_matrix.report import recommendations
+from qfsdp_matrix.results import ids
+from qfsdp_matrix.results.cells import Results
+
+
+def main(args: argparse.Namespace) -> int:
+    runs = [(run, works.assess(run)) for run in recorded_runs.load(args.results)]
+    wish = _wish(args, [run for run, _ in runs])
+    # Another run's yes does not overrule this one's no.
+    told = (
+        (run, every)
+        for run, every in runs
+        for each in every.values()
+        if wish.covers(each) and each.answers[wish.purpose].status != "untested"
+    )
+    run, every = next(told, runs[0])
+    found = recommending.working(wish, every.values())
+    entries = [recommendations.entry(each, wish.purpose, run, runs) for each in found]
+    if args.format == "json":
+        print(recommendations.as_json(entries))
+    elif entries:
+        in_full = len(entries) if args.all else recommendations.IN_FULL
+        print(recommendations.as_text(entries, wish, run, in_full))
+    if entries:
+        versions = {name: v for each in entries for name, v in each["versions"].items()}
+        aside = recorded_runs.against_installed(versions)
+    else:
+        aside = recommendations.nothing(wish, runs)
+    if aside:
+        print(aside, file=sys.stderr if args.format == "json" else sys.stdout)
+    return int(not entries)
+
+
+def _wish(args: argparse.Namespace, runs: list[Results]) -> Wish:
+    try:
+        return _among(args, *_names(runs))
+    except UsageError:
+        # A name that these runs lack may be a true one, of which they establish nothing.
+        from qfsdp_matrix.planning import plugins
+
+        backends, scenarios = _names(runs)
+        return _among(
+            args, {*backends, *plugins.installed()}, {*scenarios, *plugins.suite().scenarios}
+        )
+
+
+def _names(runs: list[Results]) -> tuple[set[str], set[str]]:
+    pairs = {(cell.backend, cell.scenario) for run in runs for cell in run.cells}
+    scenarios = {name for _, scenario in pairs if scenario for name in scenario.split("+")}
+    return {backend for backend, _ in pairs}, scenarios
+
+
+def _among(args: argparse.Namespace, backends: set[str], scenarios: set[str]) -> Wish:
+    typed = args.scenario and args.scenario.split("+")
+    return Wish(
+        args.purpose,
+        args.backend and _named("backend", args.backend, backends),
+        args.fsdp and _named("FSDP generation", args.fsdp, ids.GENERATIONS),
+        typed and ids.combined(_named("scenario", name, scenarios) for name in typed),
+    )
+
+
+def _named(kind: str, typed: str, names: Collection[str]) -> str:
+    if typed.strip() in names:
+        return typed.strip()
+    meant = [name for name in names if words.for_name(name).issuperset(words.typed(typed) or [""])]
+    if len(meant) != 1:
+        raise unknown(kind, typed, sorted(names))
+    return meant[0]

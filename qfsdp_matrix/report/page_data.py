@@ -1,0 +1,163 @@
+"""All that the page shows. Every rule is worked out here, and the page's script only draws."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from qfsdp_matrix.analysis import caveats, recommending, stacks, words, works
+from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command, titles
+from qfsdp_matrix.analysis.nearest import Neighbours
+from qfsdp_matrix.analysis.notes import note_for
+from qfsdp_matrix.analysis.works import Assessment
+from qfsdp_matrix.report import naming, verdicts
+from qfsdp_matrix.report.text import device_name, plural, stack_line, unfinished, without_fsdp
+from qfsdp_matrix.results import ids, packing
+from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
+
+_SHOWN = {"status", "stage", "rank", "message", "cause", "frame", "tolerance", "metrics", "blame"}
+
+
+class _Table:
+    """Stores each distinct value once. Ten runs share most of their messages and tracebacks."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self._indices: dict[str, int] = {}
+
+    def index(self, value: Any) -> int:
+        key = json.dumps(value)
+        if key not in self._indices:
+            self._indices[key] = len(self.values)
+            self.values.append(value)
+        return self._indices[key]
+
+
+class PageData:
+    def __init__(self, runs: Sequence[Results]) -> None:
+        self._runs = runs
+        self._by_id = [{cell.id: cell for cell in run.cells} for run in runs]
+        every = dict.fromkeys(cell_id for cells in self._by_id for cell_id in cells)
+        self._places = {cell_id: place for place, cell_id in enumerate(every)}
+        self._parsed = [ids.parse(cell_id) for cell_id in every]
+        cases = dict.fromkeys(case for case, _ in self._parsed)
+        self._cases = {case: index for index, case in enumerate(cases)}
+        self._outcomes, self._texts = _Table(), _Table()
+        self._lines: dict[str, int] = {}
+
+    def whole(self) -> dict[str, Any]:
+        runs = [
+            self._run(run) | {"key": key, "label": label, "compare": pair}
+            for run, (key, label), pair in zip(
+                self._runs, naming.names(self._runs), stacks.pairs(self._runs), strict=True
+            )
+        ]
+        names = {n for case in self._cases for n in case.id.replace("+", "/").split("/")}
+        names |= {check for _, check in self._parsed}
+        return {
+            "cells": [[self._cases[case], check] for case, check in self._parsed],
+            "cases": [list(vars(case).values()) for case in self._cases],
+            "statuses": WORST_FIRST,
+            "uses": works.USES,
+            "words": {name: sorted(words.for_name(name)) for name in sorted(names)},
+            "fillers": sorted(words.FILLERS),
+            "outcomes": self._outcomes.values,
+            "texts": self._texts.values,
+            "lines": list(self._lines),
+            "runs": runs,
+        }
+
+    def _run(self, run: Results) -> dict[str, Any]:
+        every, found = works.assess(run), findings(run)
+        neighbours = Neighbours(run, every.values())
+        signatures = {cell.id: finding.signature for finding in found for cell in finding.cells}
+        cells, nearest = [-1] * len(self._places), {}
+        for cell in run.cells:
+            place = self._places[cell.id]
+            cells[place] = self._outcome(cell, run, signatures.get(cell.id))
+            if cell.status in works.FAILS and (near := next(neighbours.of(cell), None)):
+                nearest[place] = self._places[near.id]
+        named, ranked = titles(found), sorted(every.values(), key=recommending.rank)
+        return {
+            "environment": run.environment.model_dump(mode="json"),
+            "device": device_name(run.environment),
+            "stack": stack_line(run),
+            "versions": stacks.versions(run),
+            "date": run.run.date,
+            "unfinished": unfinished(run),
+            "scope": self._scope(run),
+            # What follows the id in the command that reruns a cell.
+            "flags": {
+                backend: "--device" + rerun_command(cell, run).partition(" --device")[2]
+                for backend, cell in {cell.backend: cell for cell in run.cells}.items()
+            },
+            "cells": cells,
+            "nearest": nearest,
+            "roles": run.run.roles.model_dump(),
+            "findings": [self._finding(each, named[each.signature], run) for each in found],
+            "setups": [self._setup(each, run) for each in ranked],
+        }
+
+    def _scope(self, run: Results) -> dict[str, str]:
+        ran = [cell for cell in run.cells if cell.status != "untested"]
+        backends = dict.fromkeys(cell.backend for cell in ran)
+        absent = {case.backend for case in self._cases} - {*backends}
+        unused = run.environment.packages.keys() - stacks.versions(run).keys() - {"qfsdp-matrix"}
+        absent |= {name for name in unused if not any(backend in name for backend in absent)}
+        untested = len(run.cells) - len(ran)
+        said = f"{plural(len(ran), 'cell')} ran" + f", of {', '.join(backends)}" * bool(ran)
+        return {
+            "ran": said + f"; {untested} could not be tested" * bool(untested) + ".",
+            "not": f"Not run: {', '.join(sorted(absent))}." if absent else "",
+        }
+
+    def _outcome(self, cell: Cell, run: Results, signature: str | None) -> int:
+        outcome = cell.model_dump(include=_SHOWN, exclude_defaults=True, mode="json")
+        if said := caveats.of_cell(cell, run):
+            outcome["caveats"] = self._texts.index(said)
+        if signature:
+            outcome |= {"finding": signature, "traceback": self._texts.index(cell.traceback)}
+            if alone := without_fsdp(cell):
+                outcome["alone"] = alone
+            if note := note_for(cell):
+                shown = ("cause", "advice", "upstream", "versions")
+                outcome["note"] = self._texts.index({name: getattr(note, name) for name in shown})
+        return self._outcomes.index(outcome)
+
+    def _code(self, text: str | None) -> int | None:
+        return self._texts.index(packing.pack({"": text}, self._lines)[""]) if text else None
+
+    def _finding(self, finding: Finding, title: str, run: Results) -> dict[str, Any]:
+        # A script holds for any run of the same models and inputs.
+        inputs = run.run.suite, run.run.seed, run.environment.model
+        alike = [r for r in self._runs if (r.run.suite, r.run.seed, r.environment.model) == inputs]
+        scripts = ((c, r.scripts[c.id]) for r in alike for c in finding.cells if c.id in r.scripts)
+        cell, script = next(scripts, (finding.example, None))
+        fates = zip(self._runs, stacks.fates(finding, self._by_id), strict=True)
+        return {
+            "signature": finding.signature,
+            "title": title,
+            "cells": [self._places[each.id] for each in finding.cells],
+            "example": self._places[cell.id],
+            "script": self._code(script),
+            "fates": [
+                [fate, there and self._places[there.id], self._stack(other, there or cell)]
+                for other, (fate, there) in fates
+            ],
+        }
+
+    def _stack(self, run: Results, cell: Cell) -> int:
+        return self._texts.index(stack_line(run, [cell]))
+
+    def _setup(self, each: Assessment, run: Results) -> dict[str, Any]:
+        answers = {use: [a.status, verdicts.said(a)] for use, a in each.answers.items()}
+        return {
+            "case": self._cases[each.case],
+            "answers": self._texts.index(answers),
+            "silent": self._texts.index(caveats.silent(each)),
+            "caveats": self._texts.index(caveats.of_cells(each.cells, run)),
+            "cured": works.with_cure(each.case, each.roles).scenario,
+            "share": each.share and round(each.share, 3),
+            "saves": each.saves_memory,
+            "error": each.metric("quantization_error"),
+            "code": self._code(run.snippets.get(each.case.id)),
+        }

@@ -1,0 +1,112 @@
+"""Runs the lines that `recommend` prints, on real ranks, and holds them to the `forward` check."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from qfsdp_cases import libraries, scenarios
+from qfsdp_cases.kit import building, models
+from qfsdp_cases.kit.checks import forward
+from qfsdp_cases.kit.setups import Setup
+from qfsdp_cases.kit.verdict import Verdict
+
+
+def _setup(case, adapter, rank):
+    recipe = next(recipe for recipe in adapter.recipes if recipe.name == case.recipe)
+    library = libraries.library(adapter, scenarios.recipe_for(case.scenarios, recipe), case.fsdp)
+    setup = Setup(library, case.fsdp, case.order, case.world_size, rank, gradients=False)
+    return scenarios.apply(case.scenarios, setup)
+
+
+def _by_hand(setup, subject, code):
+    if setup.order == "after":
+        subject.dtype = setup.dtype
+    names = {"model": subject.model, "blocks": models.blocks(subject.model), "rank": setup.rank}
+    names |= {"device": setup.device, "calibrate": subject.calibrate}
+    torch.manual_seed(setup.seed)
+    exec(code, names)
+    subject.model = names["model"]
+
+
+def _with_accelerate(setup, subject, code):
+    from accelerate import Accelerator
+
+    from qfsdp_cases.stacks import accelerate_on_cpu, accelerated, reloading
+
+    def on_a_cpu(**options):
+        accelerator = Accelerator(**options)
+        accelerate_on_cpu.use_fsdp(accelerator, options["fsdp_plugin"])
+        return accelerator
+
+    saved, folder = subject.model, tempfile.TemporaryDirectory()
+    if setup.prequantized:
+        saved = reloading.reload(setup, saved, quantization_config=setup.library.config())
+    with mock.patch("torch.distributed.is_initialized", return_value=False):
+        saved.save_pretrained(folder.name)
+    names = {"name": folder.name, "calibrate": subject.calibrate}
+    with accelerated.launched(setup.load.args[0]), mock.patch("accelerate.Accelerator", on_a_cpu):
+        exec(code, names)
+    subject.model = names["model"]
+    accelerated.prove_fsdp(subject.model, names["accelerator"], setup)
+
+
+def _rank(case, adapter, code, rank, folder):
+    real = _setup(case, adapter, rank)
+
+    def as_peft_starts(model):
+        real.after_loading(model)
+        for name, parameter in model.named_parameters():
+            parameter.data *= "lora_B" not in name
+
+    expected = forward.expect(replace(real, after_loading=as_peft_starts) if real.load else real)
+    paste = _with_accelerate if real.load else _by_hand
+    # The kit builds the float model, and all the rest is the snippet's doing.
+    same = {"quantize": lambda model, _: model, "quantize_sharded": lambda model, _: model}
+    pasted = replace(
+        real,
+        library=replace(real.library, **same),
+        load=real.load and (lambda model, quantize, seed: model),
+        after_loading=lambda model: None,
+        after_quantizing=lambda model: None,
+        after_sharding=(),
+        rank0_load=False,
+        rounding=building.rounding(real),
+        shard=lambda _, subject: paste(real, subject, code),
+    )
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, rank=rank, world_size=case.world_size)
+    forward.verify(pasted, expected, verdict := Verdict())
+    dist.barrier()
+    return "" if verdict.status == "pass" else verdict.message
+
+
+def _report(case, adapter, code, rank, folder):
+    try:
+        said = _rank(case, adapter, code, rank, folder)
+    except Exception:
+        said = traceback.format_exc()
+    Path(folder, f"rank{rank}").write_text(said)
+    os._exit(0)
+
+
+def problem(case, adapter, code):
+    """Empty if the lines work. Call it in a process that has run no torch op."""
+    context, ranks = multiprocessing.get_context("fork"), range(case.world_size)
+    with tempfile.TemporaryDirectory() as folder:
+        crew = [
+            context.Process(target=_report, args=(case, adapter, code, r, folder)) for r in ranks
+        ]
+        for process in crew:
+            process.start()
+        for process in crew:
+            process.join(120)
+            process.kill()
+        files = (Path(folder, f"rank{rank}") for rank in ranks)
+        return max((f.read_text() if f.exists() else "a rank died" for f in files), key=len)

@@ -1,0 +1,158 @@
+"""Runs the code that a run holds: every finding's script, a sample of passing cells' scripts, and
+every snippet. It exits 1 if one disagrees with its cell.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import zlib
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from qfsdp_matrix.analysis.findings import findings
+from qfsdp_matrix.results import files, ids
+from qfsdp_matrix.results.cells import RED
+from qfsdp_matrix.results.signatures import normalize
+
+QUIET = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def packages_without_ours(folder):
+    folder.mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "qfsdp" not in entry.name:
+            (folder / entry.name).symlink_to(entry)
+    return folder
+
+
+def run_script(text, cell_id, packages):
+    """Where this package cannot be imported, unless the cell is about its libraries."""
+    case = ids.parse(cell_id)[0]
+    ours = case.backend == "native" or "shardable" in case.scenarios
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "script.py").write_text(text)
+        return subprocess.run(
+            [sys.executable, *["-S"] * (not ours), "script.py"],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(packages), "CUDA_VISIBLE_DEVICES": ""},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+
+
+def disagreement(cell, done):
+    """Empty if the script ends as the cell did, and for the same reason."""
+    if cell.status == "pass":
+        agrees = done.returncode == 0
+    else:
+        sign = {
+            "wrong": cell.message.partition(": ")[0],
+            "error": normalize(cell.message.partition(": ")[2] or cell.message, 50),
+            "crash": "SIG",
+            "hang": "hang",
+        }[cell.status]
+        said = "\n".join(normalize(line, 2000) for line in done.stdout.splitlines())
+        agrees = done.returncode == 1 and (sign in said or sign in done.stdout)
+    ending = done.stdout[-1500:]
+    return (
+        "" if agrees else f"{cell.status}: {cell.message[:200]}\nexit {done.returncode}: {ending}"
+    )
+
+
+def snippet_problems(backend, snippets):
+    """By case. They run in a process of their own, since a library's import can change torch."""
+    done = subprocess.run(
+        [sys.executable, "-c", "import recorded_code; recorded_code.serve()"],
+        input=json.dumps([backend, snippets]),
+        env=os.environ | QUIET | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def serve():
+    import torch._dynamo  # noqa: F401  (FSDP imports it on first use, once in every rank)
+
+    import pasting
+    from qfsdp_matrix import locators
+    from qfsdp_matrix.planning import plugins
+
+    backend, snippets = json.load(sys.stdin)
+    adapter = locators.load(plugins.installed()[backend].locator)()
+    adapter.preload("cpu")
+    cases = {name: ids.parse(f"{name}/forward")[0] for name in snippets}
+    if any("accelerate" in case.scenarios for case in cases.values()):
+        import transformers.models.llama.modeling_llama  # noqa: F401
+
+        import qfsdp_cases.stacks.accelerated  # noqa: F401
+    print(
+        json.dumps({name: pasting.problem(cases[name], adapter, snippets[name]) for name in cases})
+    )
+
+
+def _scripts(results, passes):
+    from qfsdp_matrix.planning.matrix import Matrix
+    from qfsdp_matrix.planning.settings import Selection
+
+    matrix = Matrix(Selection(seed=results.run.seed))
+    red = [f.example for f in findings(results) if f.example.status in RED]
+    green = [cell for cell in results.cells if cell.status == "pass"]
+    for cell in (*red, *random.Random(0).sample(green, min(passes, len(green)))):
+        yield cell, lambda c=cell: results.scripts.get(c.id) or matrix.script(c.case, c.check)
+
+
+def _jobs(results, args, wanted, packages):
+    """Each returns some names, with what is wrong with each."""
+    for cell, text in _scripts(results, args.passes):
+        if wanted(cell.id):
+            yield lambda c=cell, t=text: {c.id: disagreement(c, run_script(t(), c.id, packages))}
+    groups = defaultdict(dict)
+    for code, case in {code: case for case, code in reversed(results.snippets.items())}.items():
+        if wanted(case):
+            groups[case.partition("/")[0], "accelerate" in case][case] = code
+    for (backend, _), snippets in groups.items():
+        yield lambda b=backend, s=snippets: snippet_problems(b, s)
+
+
+def main():
+    parser = argparse.ArgumentParser("nox -s code --", description=__doc__)
+    parser.add_argument("results", nargs="?", type=Path, default=Path("reports/full.json"))
+    parser.add_argument("--passes", type=int, default=20, help="the size of the sample")
+    parser.add_argument("--split", metavar="K/N", default="1/1")
+    parser.add_argument("--resume", action="store_true", help="skip what has agreed")
+    parser.add_argument("--out", type=Path, default=Path("qfsdp-results/code"))
+    args = parser.parse_args()
+    part, parts = map(int, args.split.split("/"))
+    args.out.mkdir(parents=True, exist_ok=True)
+    journal = args.out / f"agreed-{part}-of-{parts}.txt"
+    agreed = journal.read_text().split() if args.resume and journal.exists() else []
+
+    def wanted(name):
+        return name not in agreed and zlib.crc32(name.encode()) % parts == part - 1
+
+    failed = 0
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+        packages = packages_without_ours(Path(scratch, "packages"))
+        jobs = list(_jobs(files.load(args.results), args, wanted, packages))
+        for found in pool.map(lambda job: job(), jobs):
+            for name, problem in found.items():
+                print(f"DISAGREES {name}\n{problem}\n" if problem else f"agrees {name}", flush=True)
+                agreed += [name] * (not problem)
+                failed += bool(problem)
+            journal.write_text("\n".join(agreed))
+    print(f"{len(agreed)} agree, and {failed} do not")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
