@@ -17,6 +17,7 @@ from qfsdp_matrix.releases import distributions
 nox.options.sessions = ["lint", "tests"]
 
 ROOT = Path(__file__).parent
+PINS = (ROOT / "constraints.txt").read_text().splitlines()
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
 EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,accelerate]"
 BENCHMARKS = ("commits", "launchers", "native", "shardable")
@@ -28,6 +29,19 @@ STACKS = {
     "torch-2.15": ("2.15.0", "0.18.0", "0.50.2", "0.49.0"),
     "torch-2.16": ("2.16.0", "0.18.0", "0.50.2", "0.49.0"),
 }
+TESTED = ("oldest", "torch-2.16")
+# The default profile, and what else "which versions work?" is asked of.
+SWEEP = (
+    *("*/base", "*/op", "*/shardable"),
+    "bitsandbytes/qlora/*/before/mixed_bf16",
+    "bitsandbytes/nf4/*/before/mixed_bf16",
+    "torchao/float8_training/*/before/mixed_bf16",
+    "bitsandbytes/qlora/*/accelerate",
+    "bitsandbytes/qlora/*/accelerate+shardable",
+    "torchao/int8_weight_only/fsdp2/*/accelerate+shardable",
+)
+# The tests that run ranks, and need no backend.
+OF_THE_HARNESS = ("tests/test_checks.py", "tests/test_scenarios.py", "tests/test_evidence.py")
 
 
 def install(session: nox.Session, target: str) -> None:
@@ -80,6 +94,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def slow(session: nox.Session) -> None:
+    """The tests that CI has no time for."""
+    install(session, ".[dev]")
+    python(session, "-m", "pytest", "-m", "slow", *session.posargs)
+
+
+@nox.session
 def matrix(session: nox.Session) -> None:
     """`qfsdp-matrix run` on the pinned stack."""
     install(session, BACKENDS)
@@ -115,7 +136,7 @@ def baseline(session: nox.Session) -> None:
 
 @nox.session
 def code(session: nox.Session) -> None:
-    """Run every script and snippet of reports/full.json. It fails if one disagrees with its cell."""
+    """Run every script and snippet of reports/full.json, and fail if one disagrees."""
     install(session, EVERYTHING)
     python(session, "tests/recorded_code.py", *session.posargs)
 
@@ -148,14 +169,18 @@ def benchmark(session: nox.Session, name: str) -> None:
 @nox.session(venv_backend="uv|virtualenv")
 @nox.parametrize("stack", [nox.param(name, id=name) for name in STACKS])
 def sweep(session: nox.Session, stack: str) -> None:
-    """The default profile on each of STACKS, recorded under reports/sweep."""
+    """SWEEP on each of STACKS, recorded under reports/sweep, and tests on the outermost two."""
     torch, *versions = STACKS[stack]
     if session.venv_backend != "none":
-        session.install(".", "pip", f"torch=={torch}")
+        pins = [pin for pin in PINS if pin.startswith(("transformers==", "peft==", "accelerate=="))]
+        session.install(".[pytest]", "pip", f"torch=={torch}", *pins)
     elif metadata.version("torch").partition("+")[0] != torch:
         session.skip(f"it needs torch {torch}, and so its own environment: leave out --no-venv")
     file, revisions = Path(f"reports/sweep/{stack}.json"), dict(zip(SWEPT, versions, strict=True))
-    record(session, file, "--device", "cpu", *session.posargs, revisions=revisions)
+    arguments = *SWEEP, "--device", "cpu", "--no-code", *session.posargs
+    record(session, file, *arguments, revisions=revisions)
+    if stack in TESTED:
+        python(session, "-m", "pytest", *OF_THE_HARNESS)
     if session.venv_backend != "none":
         shutil.rmtree(session.virtualenv.location)  # each takes about 6 GB
 
@@ -182,8 +207,7 @@ def gate(session: nox.Session) -> None:
         wanted[name] = str(found.checkout or getattr(args, name))
 
     if session.venv_backend != "none":
-        pins = (ROOT / "constraints.txt").read_text().splitlines()
-        torch = f"torch=={args.torch}" if args.torch else next(p for p in pins if "torch==" in p)
+        torch = f"torch=={args.torch}" if args.torch else next(p for p in PINS if "torch==" in p)
         session.install(".", torch, "pip", "setuptools", "wheel")
     elif args.torch:
         session.error("--torch needs an environment of its own: leave out --no-venv")

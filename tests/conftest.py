@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from qfsdp_matrix.cli import main
@@ -5,9 +7,29 @@ from qfsdp_matrix.cli import main
 pytest.register_assert_rewrite("product")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.option.markexpr:
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a user's file adds its folder, in which a later test must not find modules."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs a command that starts no ranks, in this process, and returns all that it printed."""
+    from product import ROOT, recorded
+    from qfsdp_matrix.results import files
+
+    def load_once(path, load=files.load):
+        return recorded(path) if path.resolve().is_relative_to(ROOT / "reports") else load(path)
+
+    monkeypatch.setattr(files, "load", load_once)
 
     def call(*arguments, code=0):
         try:

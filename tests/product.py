@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
+from qfsdp_matrix.analysis.works import USES
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Cell, Environment, Results
 from qfsdp_matrix.results.signatures import signature
@@ -21,6 +23,14 @@ def program(*arguments, code=0, **options):
     )
     assert done.returncode == code, done.stdout + done.stderr
     return done
+
+
+_loaded = cache(files.load)
+
+
+def recorded(name):
+    """One of reports/, which the tests share and so must not change."""
+    return _loaded((ROOT / "reports" / name).resolve())
 
 
 def cells_in(folder):
@@ -58,3 +68,16 @@ def made_up(file, cells, complete=True, run=(), **environment):
         file,
     )
     return file
+
+
+def whole_case(case, share=0.3, trainable=False, **changes):
+    """Cells for `made_up`, in which every check passes but for the changes."""
+    checks = {
+        check for use, own in USES.items() for check in own if not (trainable and use == "adapters")
+    }
+    cells = {check: {"status": "pass"} for check in sorted(checks)}
+    cells["forward"]["metrics"] = {"quantization_error": changes.pop("error", 0.01)}
+    cells["memory"]["metrics"] = {"bytes_per_rank": int(1000 * share), "float_bytes_per_rank": 1000}
+    for check, status in changes.items():
+        cells[check] |= {"status": status, "message": f"{check} is {status}"}
+    return {f"{case}/{check}": cell for check, cell in cells.items() if cell["status"]}

@@ -1,15 +1,17 @@
 """Clicks through the report in Chromium."""
 
 import os
+import re
 import shutil
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
-from product import ROOT, made_up
+from product import made_up, recorded, whole_case
 from qfsdp_matrix.report.formats import write
 from qfsdp_matrix.results import files
+from qfsdp_matrix.results.cells import Results
 
 NF4 = "bitsandbytes/nf4/fsdp2/before"
 LOST = f"{NF4}/base/w2/checkpoint"
@@ -24,14 +26,15 @@ def browser():
         yield playwright.chromium.launch(executable_path=path)
 
 
-def report(folder, *paths):
-    return write([files.load(path) for path in paths], "html", folder).as_uri()
+def report(folder, *runs):
+    loaded = [run if isinstance(run, Results) else files.load(run) for run in runs]
+    return write(loaded, "html", folder).as_uri()
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     names = "full.json", "sweep/oldest.json", "gpu.json"
-    return report(tmp_path_factory.mktemp("site"), *(ROOT / "reports" / name for name in names))
+    return report(tmp_path_factory.mktemp("site"), *map(recorded, names))
 
 
 @pytest.fixture
@@ -44,66 +47,210 @@ def page(browser):
     assert errors == []
 
 
-def test_from_the_first_screen_to_a_bug_report(page, url):
+def square(page, setup):
+    return page.locator(f'a.square[href^="#{setup}?"]')
+
+
+def copied(page, button):
+    page.get_by_role("button", name=button).click()
+    expect(page.locator("p", has=page.get_by_role("button", name=button))).to_contain_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def pick_run(page, text):
+    page.locator("#filter-run").select_option(
+        page.locator("#filter-run option", has_text=text).get_attribute("value")
+    )
+
+
+def test_the_first_screen_answers_by_purpose(page, url):
     page.goto(url)
+    page.get_by_label("Library").select_option("bitsandbytes")
+    expect(page.locator("#best")).to_contain_text("with shardable")
+    expect(page.locator("#silent")).to_contain_text("saving: WRONG with no error")
+    expect(page.locator("#silent")).to_contain_text("shardable cures it")
+    page.locator("#cured summary").first.click()
+    assert "shardable.prepare_(model" in copied(page, "Copy the code")
+    page.get_by_role("link", name="Training", exact=True).click()
+    page.get_by_label("Library").select_option("torchao")
+    expect(page.locator("#works")).to_contain_text("kernels were emulated")
+    expect(page.locator("#cured")).to_contain_text("None.")
+
+
+def test_from_the_matrix_to_a_bug_report(page, url):
+    page.goto(f"{url}#matrix")
     expect(page.locator("#stack")).to_contain_text("CPU only")
-    square = page.locator(f'a.square[href="#{NF4}"]')
-    expect(square).to_contain_text("train works")
-    expect(square).to_contain_text("checkpoint wrong")
-    square.click()
-    page.locator(f'table a[href="#{LOST}"]').click()
-    expect(page.locator("main")).to_contain_text("scales")
+    expect(square(page, NF4)).to_contain_text("LoRA works")
+    expect(square(page, NF4)).to_contain_text("save wrong")
+    square(page, NF4).click()
+    page.locator(f'table a[href^="#{LOST}?"]').click()
     expect(page.locator("main")).to_contain_text("Tolerance")
-    page.get_by_role("button", name="Copy a bug report").click()
-    expect(page.get_by_role("status")).to_contain_text("Copied")
-    copied = page.evaluate("navigator.clipboard.readText()")
-    assert f"qfsdp-matrix run {LOST} --device cpu" in copied
-    assert "bitsandbytes 0.50.2" in copied
+    assert copied(page, "Copy the command") == f"qfsdp-matrix run {LOST} --device cpu"
+    text = copied(page, "Copy a bug report")
+    script = recorded("full.json").scripts[text.split()[1].rstrip(":")]
+    assert text.count(script.strip()) == 1
+    for part in ("bitsandbytes 0.50.2", "**Expected:**", "**Actual:** wrong"):
+        assert part in text
     page.locator("p", has_text="Nearest set-up").get_by_role("link").click()
+    expect(page.locator("h1")).to_have_text(LOST.replace("base", "shardable"))
     expect(page.locator(".lead")).to_contain_text("works")
 
 
-def test_search_works_by_keyboard_and_lives_in_the_address(page, url):
+def test_no_silent_fault_hides_behind_a_green(page, url):
+    page.goto(f"{url}#matrix")
+    own = square(page, "bitsandbytes/nf4_bf16_storage/fsdp2/before")
+    for text in ("LoRA works", "save wrong", "mixed_fp16"):
+        expect(own).to_contain_text(text)
+
+
+def test_search_finds_cells_and_lives_in_the_address(page, url):
     page.goto(url)
-    for key in ("Tab", "Enter", "Tab", "Tab"):  # skip the header, and pass the silent faults' link
-        page.keyboard.press(key)
-    page.keyboard.type("torchao nf4")
-    expect(page.locator("a.square")).to_have_count(4)
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    while page.evaluate("document.activeElement.id") != "filter-q":
+        page.keyboard.press("Tab")
+    page.keyboard.type("bnb fp4")
     page.reload()
-    expect(page.locator("a.square")).to_have_count(4)
-
-
-def test_every_view_has_its_content(page, url):
-    for path, text in {
-        "findings?status=wrong&backend=modelopt": "AWQ",
-        "ops": "aten.split.Tensor",
-        "memory": "Error against the float model",
-        "releases?from=1&to=0&q=bitsandbytes": "changed status",
-        "torchao/nothing": "Not in this run",
+    expect(page.locator("#found li").first).to_contain_text("bitsandbytes/fp4/")
+    for typed, finds in {
+        "'Parameter' object has no attribute 'CB'": "bitsandbytes/int8",
+        "QLoRA": "bitsandbytes/qlora/",
+        "torchao 4-bit": "torchao/",
+        LOST: LOST,
     }.items():
-        page.goto(f"{url}#{path}")
-        expect(page.locator("main")).to_contain_text(text)
-    page.goto(f"{url}#?run=2")
-    expect(page.locator("#stack .device")).to_contain_text("GPU")
+        page.get_by_label("Search").fill(typed)
+        expect(page.locator("#found li").first).to_contain_text(finds)
+    expect(page.locator("#found h2")).to_have_text("1 cell")
+    page.goto(f"{url}#ops?q=new_zeros torchao")
+    expect(page.locator(".ops thead")).to_contain_text("new_zeros")
+    expect(page.locator(".ops thead")).not_to_contain_text("transpose")
 
 
-@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 375)])
+def test_a_filter_leaves_only_what_was_asked_for(page, tmp_path):
+    cells = whole_case("a/int8/fsdp2/before/base/w2") | whole_case("a/int8/fsdp1/before/base/w2")
+    cells |= whole_case("a/int8/fsdp2/before/moe/w2", forward="crash")
+    cells |= whole_case("b/int8/fsdp2/before/base/w2", forward="crash")
+    address = report(tmp_path, made_up(tmp_path / "r.json", cells))
+    page.goto(f"{address}#matrix?status=crash")
+    expect(page.locator("a.square .status")).to_have_text(
+        [re.compile("in moe"), re.compile("in base")]
+    )
+    page.get_by_label("Scenario").select_option("base")
+    expect(page.locator("a.square")).to_have_count(1)
+    expect(page.locator("main")).to_contain_text("Also in other scenarios: moe")
+    page.goto(f"{address}#matrix?backend=a")
+    expect(page.locator("a.square")).to_have_count(2)
+
+
+def test_another_run_shows_its_cells_and_says_what_it_lacks(page, url):
+    page.goto(f"{url}#matrix?scenario=moe")
+    pick_run(page, "GPU")
+    expect(page.locator("main")).to_contain_text("no cells in the scenario moe")
+    expect(square(page, "native/int8/fsdp2/before")).to_contain_text("infer works")
+    page.get_by_role("link", name="Findings").click()
+    expect(page.get_by_role("status")).to_contain_text("of control, native")
+    expect(page.get_by_role("status")).to_contain_text(re.compile("Not run: bitsandbytes.*torchao"))
+    expect(page.locator("#stack details > span")).not_to_contain_text("0.50.2")
+
+
+def test_a_cell_that_depends_on_the_processor_says_so(page, url):
+    page.goto(f"{url}#{NF4}/base/w2/inference")
+    expect(page.locator(".card")).to_contain_text("depends on the processor")
+    page.goto(f"{url}#{NF4}/shardable/w2/inference")
+    expect(page.locator(".card")).not_to_contain_text("processor")
+
+
+@pytest.fixture
+def releases(tmp_path):
+    def release(version, **changes):
+        cells = whole_case("mine/a/fsdp2/before/base/w2", **changes)
+        return made_up(
+            tmp_path / f"{len(changes)}.json", cells, packages={"torch": "2", "mine": version}
+        )
+
+    return (
+        release("1.9"),
+        release("1.10", resume="wrong"),
+        release("1.10", forward="error", resume="wrong"),
+    )
+
+
+def test_a_link_keeps_its_run_when_others_join(page, tmp_path, releases):
+    page.goto(report(tmp_path, *releases[1:]) + "#mine/a/fsdp2/before/base/w2/forward")
+    link = page.url
+    report(tmp_path, *reversed(releases))
+    page.goto("about:blank")
+    page.goto(link)
+    expect(page.locator(".lead")).to_contain_text("works")
+    expect(page.locator("#stack details > span")).to_contain_text("mine 1.10")
+    assert len(set(page.locator("#filter-run option").all_text_contents())) == 3
+
+
+def test_releases_go_from_old_to_new_and_follow_the_picker(page, tmp_path, releases):
+    page.goto(report(tmp_path, *releases) + "#releases")
+    expect(page.locator("#upgrade")).to_have_text("mine 1.9 → 1.10")
+    expect(page.locator(".card h2")).to_have_text(re.compile("works → ≠ wrong mine a: resume"))
+    page.locator("#filter-run").select_option(index=2)
+    expect(page.locator(".card h2")).to_have_text(re.compile("works → ✕ error mine a: forward"))
+
+
+def test_memory_is_one_plot_that_shows_what_works(page, tmp_path):
+    cells = whole_case("mine/good/fsdp1/before/base/w2")
+    cells |= whole_case("mine/bad/fsdp1/before/base/w2", backward="wrong")
+    cells |= whole_case("mine/unsaved/fsdp1/before/base/w2", checkpoint="wrong")
+    cells |= whole_case("mine/good/fsdp2/after/base/w2", error=0.5)
+    page.goto(report(tmp_path, made_up(tmp_path / "r.json", cells)) + "#memory")
+    for mark in ("pass", "wrong", "warned"):
+        expect(page.locator(f".scatter .{mark}-dot")).to_have_count(1)
+    page.get_by_label("Set-up").select_option("fsdp2/after")
+    expect(page.locator(".dot")).to_have_count(1)
+    expect(page.locator(".figures")).to_contain_text("50%")
+
+
+def test_a_finding_has_its_versions(page, url):
+    page.goto(f"{url}#{LOST}")
+    page.get_by_role("link", name="Every cell with this cause").click()
+    rows = page.get_by_label("This finding in each run").locator("tbody tr")
+    expect(rows.nth(0)).to_have_text(re.compile("bitsandbytes 0.50.2affected"))
+    expect(rows.nth(1)).to_have_text(re.compile("bitsandbytes 0.49.0another fault"))
+    expect(rows.nth(2)).to_contain_text("not run, so it is not known")
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 320)])
 def test_views_are_accessible_and_fit_the_screen(page, url, scheme, width):
     page.emulate_media(color_scheme=scheme)
-    page.set_viewport_size({"width": width, "height": 800})
-    views = "?q=int8_", NF4, LOST, "findings?q=awq", "ops?q=nf4_", "memory?q=fp8", "releases?q=fp4"
-    for path in views:
+    page.set_viewport_size({"width": width, "height": 568})
+    page.goto(url)
+    expect(page.locator("#best")).to_be_in_viewport(ratio=1)
+    views = "?q=nf4_", "matrix?q=int8_t", LOST, "findings?q=awq", "ops?q=nf4_", "memory?q=fp8"
+    for path in (*views, "hqq/int4/fsdp2/before", "releases?q=fp4"):
         page.goto(f"{url}#{path}")
         found = Axe().run(page)
         assert found.violations_count == 0, f"{path}: {found.generate_report()}"
+    for path in ("", "matrix", NF4, LOST, "findings", "ops", "memory", "releases"):
+        page.goto(f"{url}#{path}")
         assert page.evaluate("document.documentElement.scrollWidth") <= width, path
+
+
+def test_small_things(page, tmp_path):
+    long = "an_adapter_with_a_very_long_name" * 4
+    cells = {f"mine/int8/fsdp2/before/base/w{size}/forward": "pass" for size in (2, 4)}
+    cells[f"{long}/int8/op/to"] = "wrong"
+    address = report(tmp_path, made_up(tmp_path / "r.json", cells, False, {"planned": 40}))
+    page.goto(f"{address}#mine/int8/fsdp2/before")
+    expect(page.locator("tbody th")).to_have_text(["base w2, w4"])
+    expect(page.locator("#stack")).to_contain_text("3 of 40 cells ran")
+    page.goto(f"{address}#ops")
+    assert page.locator(".ops tbody th").bounding_box()["width"] < 400
+    page.goto(f"{address}#findings")
+    expect(page.locator(".card")).to_contain_text("1 cell:")
 
 
 def test_a_message_stays_text(page, tmp_path):
     attack = "</script><img src=x onerror='window.hit=1'><!--"
     cell = "mine/int8/fsdp2/before/base/w2/forward"
     cells = {cell: {"status": "error", "message": attack, "traceback": attack}}
-    address = report(tmp_path, made_up(tmp_path / "r.json", cells, packages={attack: attack}))
+    address = report(tmp_path, made_up(tmp_path / "r.json", cells, packages={"torch": attack}))
     for path in (cell, "findings"):
         page.goto(f"{address}#{path}")
         expect(page.locator("main")).to_contain_text(attack)
@@ -111,9 +258,7 @@ def test_a_message_stays_text(page, tmp_path):
 
 
 def test_a_use_whose_checks_did_not_all_run_is_not_green(page, tmp_path):
-    cells = {
-        f"mine/int8/fsdp2/before/base/w2/{c}": "pass" for c in ("forward", "inference", "backward")
-    }
-    page.goto(report(tmp_path, made_up(tmp_path / "r.json", cells)))
+    cells = whole_case("mine/int8/fsdp2/before/base/w2", training_loop=None)
+    page.goto(report(tmp_path, made_up(tmp_path / "r.json", cells)) + "#matrix")
     expect(page.locator("a.square")).to_contain_text("infer works")
-    expect(page.locator("a.square")).to_contain_text("train untested")
+    expect(page.locator("a.square")).to_contain_text("LoRA untested")

@@ -46,6 +46,7 @@ FAULTS = [
     (hidden("stops_at_the_fifth_step", "training_loop"), "step 5", "optimizer"),
     (hidden("float_in_a_closure", "memory"), "saves no memory", "forward"),
     (hidden("float_in_a_global", "memory"), "saves no memory", "forward"),
+    (hidden("keeps_float_moments", "memory"), "saves no memory", "resume"),
     (hidden("scrambles", "forward"), "unrelated to the float model", "memory"),
     (hidden("off_under_a_policy", "forward", "mixed_bf16"), "differs from the ref", "memory"),
     ("hidden/packs_carelessly/op/copy_", "leaves the scales behind", "is_pinned"),
@@ -71,6 +72,7 @@ OTHERS = (
     toy("own_scales", "state_dict", "fsdp2/before/recompute"),
     hidden("head_only", "forward"),
     hidden("float_in_a_closure", "memory", "odd_dims"),
+    hidden("skips_odd_shapes", "forward", "odd_dims"),
     hidden("cannot_load", "checkpoint"),
     hidden("cannot_load_shards", "checkpoint"),
     PLATFORM.format("off_where_the_platform_is_wrong"),
@@ -147,6 +149,11 @@ def test_a_pass_that_covers_little_of_the_model_says_so(cells, out, cli):
     assert said in cli("explain", "hidden/head_only", "--results", out)
     assert said not in cli("explain", "hidden/sound", "--results", out)
     assert said in (out / "index.html").read_text()
+
+
+def test_a_library_that_skips_a_shape_refuses_and_is_not_wrong(cells):
+    cell = cells[hidden("skips_odd_shapes", "forward", "odd_dims")]
+    assert (cell.status, cell.metrics["quantized_fraction"]) == ("unsupported", 0)
 
 
 def test_memory_cannot_tell_in_a_model_smaller_than_its_allowance(cells):

@@ -1,21 +1,30 @@
-"""The tables of findings say what their one source says, and name scripts that exist."""
+"""The tables of findings say what their one source says, and the pages' links lead somewhere."""
+
+import re
 
 import pytest
 
-from product import ROOT
-from qfsdp_matrix.analysis.notes import notes
+from product import ROOT, recorded
+from qfsdp_matrix.analysis.findings import findings
+from qfsdp_matrix.analysis.notes import note_for
 from qfsdp_matrix.report.known_faults import updated
-from qfsdp_matrix.results import files
 
 
 def test_the_findings_are_up_to_date():
-    runs = [files.load(file) for file in sorted((ROOT / "reports").rglob("*.json"))]
+    runs = [recorded(file) for file in sorted((ROOT / "reports").rglob("*.json"))]
     page = (ROOT / "docs/findings.md").read_text()
     assert page == updated(page, runs), "run `nox -s docs`"
-    assert "checkpoint_loses_scales` |" in page
+    assert "all keys matched" in page
 
 
-@pytest.mark.parametrize("script", [note.script for note in notes() if note.script])
-def test_a_notes_script_exists(script):
-    file, name = script.split()
-    assert f"def {name}(" in (ROOT / "examples/faults" / file).read_text()
+def test_every_silent_finding_has_a_note():
+    cells = (finding.example for finding in findings(recorded("full.json")))
+    assert [cell.id for cell in cells if cell.status == "wrong" and not note_for(cell)] == []
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_to_files(page):
+    links = re.findall(r"\]\((?!https:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

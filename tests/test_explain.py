@@ -1,8 +1,18 @@
 """`explain`, on tracebacks as people paste them from other versions and shapes."""
 
+import csv
+import textwrap
+from importlib import metadata
+from pathlib import Path
+
 import pytest
 
-from product import made_up, program
+from product import made_up, program, recorded, whole_case
+from qfsdp_matrix.analysis.findings import findings, titles
+from qfsdp_matrix.analysis.matching import matching
+
+PASTES = Path(__file__).with_name("data") / "tracebacks"
+EXPECTED = list(csv.DictReader((PASTES / "expected.csv").read_text().splitlines()))
 
 SPLIT = (
     "\x1b[31m[rank3]: Traceback (most recent call last):\x1b[0m\r\n"
@@ -39,6 +49,7 @@ def first_finding(printed):
             ("bitsandbytes/int8/fsdp1/before", "issues/1709", "native/int8/fsdp1/before"),
         ),
         (
+            '[rank0]:   File "/env/torchao/float8/float8_utils.py", line 1, in tensor_to_amax\n'
             "[rank0]: RuntimeError: max(): Expected reduction dim to be specified for\n"
             "[rank0]: input.numel() == 0. Specify the reduction dim with the 'dim' argument.",
             ("float8_training", "/moe/", "it fails too"),
@@ -61,12 +72,85 @@ def test_a_paste_finds_its_finding(explain, paste, finds):
     "paste",
     [
         "KeyError: 'input_ids'",
-        # Two float dtypes: no quantization is involved.
-        "Must flatten tensors with uniform dtype but got torch.bfloat16 and torch.float32",
+        "IndexError: tuple index out of range",
+        "RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x8 and 16x2)",
+        "Loaded bitsandbytes and torchao for FSDP\nValueError: not enough values to unpack",
+        'Error(s) in loading state_dict for Net:\n\tUnexpected key(s) in state_dict: "fc.weight"',
     ],
 )
 def test_it_says_when_it_has_no_match(explain, paste):
     assert "No match" in explain(paste, code=1)
+
+
+@pytest.mark.parametrize("row", EXPECTED, ids=lambda row: row["file"])
+def test_a_traceback_gives_its_answer(cli, row):
+    printed = cli("explain", "--error", PASTES / row["file"], code=int(row["exit"]))
+    assert row["names_a_cell_with"] in printed
+
+
+def found_in(paste):
+    matches = matching(paste, [recorded("full.json")])
+    return {match.finding.signature for match in matches if match.sure}
+
+
+def on_two_ranks(text):
+    return "".join(f"[rank{n}]: {line}\n" for line in text.splitlines() for n in (0, 1))
+
+
+def wrapped(text):
+    return "\n".join(
+        line[i : i + 61] for line in text.splitlines() for i in range(0, len(line), 61)
+    )
+
+
+MANGLINGS = {
+    "two ranks at once": on_two_ranks,
+    "wrapped": wrapped,
+    "ranked and wrapped": lambda text: wrapped(textwrap.indent(text, "[rank7]: ")),
+    "quoted": lambda text: textwrap.indent(text, "> "),
+    "from Slurm": lambda text: textwrap.indent(text, "3: [rank3]: "),
+    "with times": lambda text: textwrap.indent(text, "2026-01-02T03:04:05.678Z "),
+    "in a long log": lambda text: "modelopt and quanto loaded\n" * 9000 + f"{text}\nExiting",
+    "on Windows": lambda text: text.replace("/", "\\"),
+}
+
+
+@pytest.mark.parametrize("mangle", MANGLINGS.values(), ids=MANGLINGS)
+@pytest.mark.parametrize("name", ["raised_while_handling_another", "scales_are_unexpected_keys"])
+def test_a_paste_as_it_comes_gives_the_same_answer(name, mangle):
+    clean = (PASTES / f"{name}.txt").read_text()
+    assert found_in(mangle(clean)) == found_in(clean) != set()
+
+
+def test_an_exception_that_was_handled_is_not_the_answer():
+    known, other = ((PASTES / f"{n}.txt").read_text() for n in ("mx_weights", "unrelated_unpack"))
+    other = textwrap.indent(other, "[rank1]: ")
+    handled = "\nDuring handling of the above exception, another exception occurred:\n\n"
+    caused = "\nThe above exception was the direct cause of the following exception:\n\n"
+    assert found_in(known + handled + other) == set()
+    assert found_in(known + caused + other) == found_in(known)
+
+
+def test_another_tensor_type_dtype_or_release_has_the_same_fault():
+    split, floats = ((PASTES / f"{n}.txt").read_text() for n in ("mx_weights", "two_float_dtypes"))
+    assert found_in(split.replace("MXTensor", "Int3Tensor")) >= found_in(split)
+    assert found_in(floats.replace("torch.bfloat16 and", "torch.float16 and")) == found_in(floats)
+    older = floats.replace("Must flatten tensors with", "`FlatParameter` requires")
+    assert found_in(older.replace("_flat_param.py", "flat_param.py")) >= found_in(floats)
+
+
+def test_a_recorded_message_in_a_users_own_frame_is_no_match():
+    run = recorded("full.json")
+    user = 'Traceback (most recent call last):\n  File "train.py", line 3, in step\n    f()\n'
+    errors = [f.example for f in findings(run) if f.example.status == "error"]
+    generic = [c for c in errors if c.message.startswith(("IndexError", "TypeError", "KeyError"))]
+    assert generic
+    assert [cell.message for cell in generic if found_in(user + cell.message)] == []
+
+
+def test_findings_have_distinct_titles():
+    named = titles(findings(recorded("full.json")))
+    assert len(set(named.values())) == len(named)
 
 
 def test_standard_input_works_outside_the_checkout(tmp_path):
@@ -96,13 +180,40 @@ def test_a_pass_that_another_stack_or_processor_fails_is_not_left_at_that(cli, t
     assert f"CPU only with AVX512-BF16\n    wrong: {cell}" in printed
 
 
-def test_the_nearest_set_up_has_a_right_forward(cli, tmp_path):
-    cells = {
-        "mine/int8/fsdp1/before/base/w2/memory": {"status": "error", "message": "KeyError: 1"},
-        "mine/int8/fsdp1/after/base/w2/memory": "pass",
-        "mine/int8/fsdp1/after/base/w2/forward": "wrong",
-        "mine/int8/fsdp2/before/base/w2/memory": "pass",
-        "control/float/fsdp1/before/base/w2/memory": "pass",
-    }
+def test_the_nearest_set_up_really_serves(cli, tmp_path):
+    cells = whole_case("mine/int8/fsdp1/before/base/w2", memory="error")
+    cells |= whole_case("mine/int8/fsdp1/after/base/w2", checkpoint="wrong")
+    cells |= whole_case("mine/fake_int8/fsdp1/before/base/w2", share=1)
+    cells |= whole_case("control/float_lora/fsdp1/before/base/w2")
+    cells |= whole_case(good := "other/int4/fsdp2/before/base/w2")
     printed = cli("explain", "mine/int8/fsdp1/before", "--results", made_up(tmp_path / "r", cells))
-    assert printed.partition("passed:")[2].split()[:2] == [list(cells)[3], "rerun:"]
+    assert printed.partition("passed:")[2].split()[:2] == [f"{good}/memory", "rerun:"]
+    assert "What to do: use other/int4/fsdp2/before," in printed
+
+
+def test_it_begins_with_the_verdict(cli):
+    inference, training, saving, advice = cli("explain", "QLoRA", "on FSDP 2").splitlines()[:4]
+    assert inference.startswith("Inference:  works on before")
+    assert training.startswith("Training:   with LoRA, works on before")
+    assert "WRONG with no error on before" in saving
+    assert "bitsandbytes/qlora/fsdp2/before/shardable works" in advice
+
+
+@pytest.mark.parametrize(
+    ("typed", "finds"),
+    [
+        ("bnb NF4", "bitsandbytes/nf4/"),
+        ("bnb 8-bit", "bitsandbytes/int8"),
+        ("TorchAO fp8", "float8"),
+    ],
+)
+def test_it_takes_the_words_that_people_use(cli, typed, finds):
+    assert finds in cli("explain", typed)
+
+
+def test_it_says_when_the_installed_versions_are_others(cli, tmp_path):
+    cells, said = {"mine/int8/op/to": "pass"}, "installed versions differ"
+    old = made_up(tmp_path / "old", cells, packages={"torch": "1.0"})
+    assert "(recorded: 1.0)" in cli("explain", "mine", "--results", old)
+    same = made_up(tmp_path / "same", cells, packages={"torch": metadata.version("torch")})
+    assert said not in cli("explain", "mine", "--results", same)

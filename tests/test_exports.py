@@ -42,3 +42,13 @@ def test_markdown_keeps_a_message_in_one_code_span(out):
     assert '`` =HYPERLINK("x") | <b>&amp;</b> `tick` ]]> é # second line ``' in text
     assert "| `torchao/nf4` | pass | error 1/2 |" in text
     assert "unfinished" in text
+
+
+def test_junit_names_differ_between_devices_and_runs(cli, tmp_path):
+    cpu, gpu = (made_up(tmp_path / device, CELLS, device=device) for device in ("cpu", "cuda"))
+    names = []
+    for runs in ([cpu], [gpu], [cpu, gpu, gpu]):
+        cli("report", *runs, "--format", "junit", "--out", tmp_path)
+        names += [c.get("name") for c in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")]
+    assert names[:3] == list(CELLS)
+    assert len(set(names)) == len(names) == 15

@@ -1,11 +1,14 @@
 """--model: a factory, or a transformers config with random weights."""
 
 import json
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 from product import run, statuses
+from qfsdp_cases.kit import models
 from qfsdp_cases.stacks import own_model
 from qfsdp_matrix.commands.session import Session
 from qfsdp_matrix.errors import UsageError
@@ -70,6 +73,60 @@ def test_a_config_runs_with_fewer_layers(tmp_path, fields):
     flags = ["--layers", "2", "--check", "backward", "--check", "checkpoint", "--world-size", "3"]
     cells = run(tmp_path, "native/int8/fsdp2/after", "--model", config(tmp_path, **fields), *flags)
     assert list(statuses(cells).values()) == ["pass", "pass"], cells
+
+
+def test_a_mixture_is_judged_on_what_can_be_quantized(tmp_path, cli):
+    model = config(tmp_path, model_type="mixtral", num_local_experts=16, num_key_value_heads=2)
+    case = "bitsandbytes/nf4/fsdp2/before/shardable/w2"
+    cells = run(tmp_path, f"{case}/forward", f"{case}/memory", "--model", model, "--layers", 1)
+    assert list(statuses(cells).values()) == ["pass", "pass"], cells
+    assert cells[f"{case}/memory"].metrics["quantizable_fraction"] < 0.1
+    assert "of the model is quantized" in cli("explain", case, "--results", tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "llama4", "mistral3"])
+def test_a_model_with_a_text_config_is_taken_for_its_text_model(tmp_path, kind):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "text_config": SMALL}))
+    model = own_model.skeleton(ModelSpec(f"hf:{tmp_path}", 2))
+    assert len(models.blocks(model)) == 2
+    assert model.get_input_embeddings().weight.shape == (96, 64)
+
+
+def test_a_quantized_checkpoint_has_one_recipe_or_is_refused_by_name(cli, tmp_path):
+    saved = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    model = config(tmp_path, model_type="llama", quantization_config=saved)
+    assert all(i.startswith("bitsandbytes/nf4/") for i in cli("list", "--model", model).split())
+    assert "as bitsandbytes/nf4" in cli("list", "--model", model, "--backend", "torchao", code=2)
+    model = config(tmp_path, model_type="llama", quantization_config={"quant_method": "gptq"})
+    assert "already quantized with gptq" in cli("list", "--model", model, code=2)
+
+
+SAVE = """
+import sys, transformers as t
+folder, quantized = sys.argv[1:]
+t.AutoModelForCausalLM.from_config(t.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+nf4 = t.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+t.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4).save_pretrained(quantized)
+"""
+
+
+@pytest.mark.slow
+def test_a_quantized_checkpoint_is_tested_as_it_is_and_through_accelerate(tmp_path):
+    config(tmp_path, model_type="llama", num_hidden_layers=2)
+    subprocess.run([sys.executable, "-c", SAVE, tmp_path, tmp_path / "nf4"], check=True)
+    flags = ["--model", f"hf:{tmp_path / 'nf4'}", "--fsdp", "fsdp2", "--check", "checkpoint"]
+    flags += [f"--scenario={name}" for name in ("base", "shardable", "accelerate+shardable")]
+    cells = run(tmp_path / "out", *flags, "--check", "backward")
+    assert list(statuses(cells).values()) == ["pass", "wrong", *["pass"] * 4], cells
+
+
+@pytest.mark.slow
+def test_a_text_model_goes_through_accelerate(tmp_path):
+    text = SMALL | {"num_key_value_heads": 2, "head_dim": 16}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    cell = "bitsandbytes/qlora/fsdp2/before/accelerate+shardable/w2/backward"
+    cells = run(tmp_path / "out", cell, "--model", f"hf:{tmp_path}", "--layers", 2)
+    assert statuses(cells) == {cell: "pass"}, cells
 
 
 @pytest.mark.parametrize(

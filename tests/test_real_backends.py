@@ -5,17 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from product import ROOT, cells_in, run
+from product import ROOT, cells_in, recorded, run
 from qfsdp_cases.scenarios import SCENARIOS
 
 KNOWN = list(csv.DictReader(Path(__file__).with_name("data").joinpath("known_cells.csv").open()))
 
 
+ELSEWHERE = {"base", "flat_params", "shardable", "accelerate", "prequantized", "inductor"}
 # One check in each further scenario; the whole of them is the full profile's job.
 FURTHER = [
     f"{recipe}/{scenario}/w*/backward"
     for scenario in SCENARIOS
-    if scenario not in ("base", "flat_params", "shardable")
+    if scenario not in ELSEWHERE
     for recipe in ("control/float_lora/fsdp2/after", "native/fp8/fsdp2/after")
 ]
 OURS = [
@@ -31,6 +32,7 @@ SHARDABLE = [
     "bitsandbytes/nf4_double_quant/fsdp2/before/shardable/w2/resume",
     "torchao/int8_weight_only/fsdp2/before/shardable/w2/state_dict",
     "modelopt/int4_compressed/fsdp2/before/shardable/w2/memory",
+    "hqq/int4/fsdp2/before/shardable/w2/state_dict",
 ]
 # It quantizes gradients, in blocks whose input is used both inside and outside them.
 SENSITIVE = [f"torchao/float8_training/fsdp{n}/before/transformer/w2/backward" for n in (1, 2)]
@@ -53,7 +55,7 @@ def test_known_cell(out, row):
 
 def test_the_control_and_the_native_tensor_pass(out):
     cells = [cell for cell in cells_in(out).values() if cell.backend in ("control", "native")]
-    assert {cell.scenario for cell in cells} >= SCENARIOS.keys() - {"flat_params", "shardable"}
+    assert {cell.scenario for cell in cells} >= SCENARIOS.keys() - ELSEWHERE
     for cell in cells:
         refusable = (cell.backend, cell.fsdp) == ("native", "fsdp1")
         assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell
@@ -65,9 +67,9 @@ def test_the_order_of_a_sum_is_not_blamed_on_a_backend(out, cell):
 
 
 def test_shardable_cures_what_is_red_in_base(out):
-    baseline = cells_in(ROOT / "reports/baseline.json")
+    baseline = {cell.id: cell for cell in recorded("full.json").cells}
     cells = [cell for cell in cells_in(out).values() if cell.scenario == "shardable"]
-    assert [cell.status for cell in cells] == ["pass"] * 14, cells
+    assert [cell.status for cell in cells] == ["pass"] * 15, cells
     assert "pass" not in {baseline[c.id.replace("shardable", "base")].status for c in cells}
 
 

@@ -10,11 +10,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 import on_ranks
+from product import run
 from qfsdp_cases import scenarios
 from qfsdp_cases.kit import building, tensors, weights
 from qfsdp_cases.kit.library import Library
 from qfsdp_cases.kit.setups import Setup
-from qfsdp_matrix import native
+from qfsdp_matrix import Recipe, native
 
 RANKS = 4
 
@@ -32,7 +33,9 @@ class Seen:
         self.calls, self.quantized_after_calls = [], None
         order = "after" if "warm" in names else "before"
         self.frozen = frozen
+        dtype = scenarios.recipe_for(names, Recipe("float")).dtype
         library = Library(self.quantize, self.quantize, trainable=not frozen)
+        library = replace(library, dtype=getattr(torch, dtype))
         setup = Setup(library, fsdp, order, RANKS, dist.get_rank())
         setup = scenarios.apply(names, setup)
         build = setup.model.build
@@ -41,7 +44,8 @@ class Seen:
         self.subject = building.sharded(setup)
         self.model, self.source = self.subject.model, setup.source
         self.calls.clear()
-        self.subject.backward(0)
+        if "mixed_dtypes" not in names:  # FSDP refuses to run a unit that trains both
+            self.subject.backward(0)
         self.units = [
             m for m in self.model.modules() if isinstance(m, FSDPModule | FullyShardedDataParallel)
         ]
@@ -98,6 +102,7 @@ EFFECTS = {
     "warm": lambda s: s.quantized_after_calls > 0,
     "mixed_bf16": lambda s: s.dtypes() == {torch.bfloat16},
     "mixed_fp16": lambda s: s.dtypes() == {torch.float16},
+    "mixed_dtypes": lambda s: {p.dtype for p in s.shards} == {torch.bfloat16, torch.float32},
     "tied": lambda s: weights.structure(s.subject)[1] == [["embed.weight", "head.weight"]],
     "moe": lambda s: everyones(min(c[1][0] for c in s.calls) == 0) == [False, True, False, False],
     "transformer": lambda s: sum(name.endswith("qkv") for name, *_ in s.calls) == 2,
@@ -129,7 +134,7 @@ def takes_effect(combination, fsdp, folder):
 
 
 def rank_cases(world):
-    return {" ".join(run): partial(takes_effect, *run) for run in RUNS}
+    return {" ".join(each): partial(takes_effect, *each) for each in RUNS}
 
 
 @pytest.fixture(scope="module")
@@ -143,4 +148,13 @@ def test_a_scenario_takes_effect(outcomes, case):
 
 
 def test_every_scenario_has_an_effect_to_show():
-    assert {*EFFECTS, "base"} == set(scenarios.SCENARIOS)
+    elsewhere = {"accelerate", "prequantized", "inductor"}  # test_accelerate.py, and below
+    assert {*EFFECTS, "base", *elsewhere} == set(scenarios.SCENARIOS)
+
+
+@pytest.mark.slow
+def test_inductor_writes_kernels_and_the_cells_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    cells = run(tmp_path, "native/int8/fsdp2/before/inductor/w2/backward", "--timeout", 600)
+    assert [cell.status for cell in cells.values()] == ["pass"], cells
+    assert any((tmp_path / "kernels").rglob("*.cpp"))

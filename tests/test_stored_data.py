@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from product import ROOT, TOY, cells_in, made_up, program, toy
+from product import ROOT, TOY, cells_in, made_up, program, recorded, toy
 from qfsdp_matrix.analysis import waivers
 from qfsdp_matrix.planning import digests
 from qfsdp_matrix.results import files
@@ -28,7 +28,7 @@ def test_format_1_opens_whole(name):
 
 
 def test_every_recorded_file_opens():
-    runs = [files.load(file) for file in (ROOT / "reports").rglob("*.json")]
+    runs = [recorded(file) for file in (ROOT / "reports").rglob("*.json")]
     assert runs and all(run.complete for run in runs)
     assert not [cell.id for run in runs for cell in run.cells if cell.status == "harness_error"]
     assert waivers.load(ROOT / "reports/waivers.toml")
@@ -37,6 +37,15 @@ def test_every_recorded_file_opens():
 def test_a_record_is_the_same_when_it_is_recorded_again(cli, tmp_path):
     cli("report", ROOT / "reports/baseline.json", "--format", "record", "--out", tmp_path)
     assert (tmp_path / "record.json").read_text() == (ROOT / "reports/baseline.json").read_text()
+
+
+def test_a_record_keeps_code_whole(tmp_path):
+    results = files.load(made_up(tmp_path / "a.json", {A: "wrong"}))
+    results.scripts = {A: "a\n\nb\na\n\nb\r\n", B: ""}
+    results.snippets = {"case": "b\nc"}
+    files.save_record(results, tmp_path / "record.json")
+    again = files.load(tmp_path / "record.json")
+    assert (again.scripts, again.snippets) == (results.scripts, results.snippets)
 
 
 def test_a_journal_cut_off_by_a_kill_keeps_its_whole_lines(tmp_path):

@@ -2,9 +2,8 @@
 
 import pytest
 
-from product import ROOT
+from product import recorded
 from qfsdp_matrix.report import terminal
-from qfsdp_matrix.results import files
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +14,7 @@ def narrow(monkeypatch):
 
 @pytest.fixture(scope="module")
 def results():
-    return files.load(ROOT / "reports/full.json")
+    return recorded("full.json")
 
 
 def test_the_matrix_names_every_recipe_in_full(results, capsys):

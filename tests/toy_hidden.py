@@ -193,6 +193,16 @@ class PacksCarelessly(Packs):
     careful = False
 
 
+@recipe()
+class SkipsOddShapes(Sound):
+    multiple = 16
+
+
+@recipe(trainable=True, quantizes=False, weight="float", optimizer_state=True)
+class KeepsFloatMoments(Sound):
+    only = "no layer"
+
+
 class Hidden(Adapter):
     name = "hidden"
     recipes = tuple(claims for claims, _ in LAYERS.values())
@@ -201,7 +211,8 @@ class Hidden(Adapter):
         kind = LAYERS[recipe.name][1]
         for name, layer in list(model.named_modules()):
             if isinstance(layer, nn.Linear) and getattr(kind, "only", "") in name:
-                model.set_submodule(name, kind(layer))
+                if layer.in_features % getattr(kind, "multiple", 1) == 0:
+                    model.set_submodule(name, kind(layer))
         getattr(kind, "finish", lambda model: None)(model)
         return model
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from . import data
 from .drivers import Driver
-from .torch_private import clean_name, tree_leaves
+from .torch_private import awaited, clean_name, tree_leaves
 
 CALIBRATION_BATCHES = 2
 
@@ -65,7 +65,8 @@ class Subject:
                     # Odd ranks see no outliers. A calibration that ignores its peers then cannot
                     # agree with them by luck.
                     quiet = source % 2 and batch.is_floating_point()
-                    self._forward(model, batch.tanh() if quiet else batch)
+                    # torch keeps a collective's result alive until something waits for it.
+                    awaited(self._forward(model, batch.tanh() if quiet else batch))
         free_root(model)
 
     @torch.no_grad()

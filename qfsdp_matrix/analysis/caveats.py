@@ -40,10 +40,10 @@ def silent(assessment: Assessment) -> str:
     """Where the set-up is wrong with no error. Empty if it is nowhere."""
     own = assessment.case.scenario
     here = [cell.check for cell in assessment.silent if cell.scenario == own]
-    # First the scenarios that add a fault, since the others only repeat this one's.
-    known = {cell.finding for cell in assessment.silent if cell.scenario == own}
-    rest = sorted(assessment.silent, key=lambda cell: cell.finding in known)
-    other = [cell.scenario or "" for cell in rest if cell.scenario != own]
+    # Of the other scenarios, those that do more than repeat a fault of this one.
+    known = {cell.finding for cell in assessment.silent if cell.scenario == own} - {""}
+    rest = (cell for cell in assessment.silent if cell.scenario != own)
+    other = [cell.scenario or "" for cell in rest if cell.finding not in known]
     places = [f"in {_some(here)}"] * bool(here) + [f"under {_some(other)}"] * bool(other)
     return f"wrong with no error {', and '.join(places)}" if places else ""
 

@@ -79,7 +79,7 @@ function answerView() {
     h("p", { id: "best", class: "lead", role: "status" },
       best ? [badge("pass", "Best"), " ", setupLink(best), isCured(best) && `, with ${roles.cure}`, `: ${figures(best)}. `, best.silent && alarm(`${capital(best.silent)}. `)]
         : unsure.length || !shown.length ? `Not established: this run shows nothing that works for ${USE_NAMES[purpose]}. ` : `Nothing here works for ${USE_NAMES[purpose]}. `,
-      wrong.length > 0 && alarm(`${plural(wrong.length, "set-up")} can go wrong with no error.`)),
+      wrong.length > 0 && h("span", { class: "alarm line" }, `Silently wrong: ${plural(wrong.length, "set-up")}, below.`)),
     best?.caveats.map(caveat),
     h("div", { class: "filters" }, searchBox("QLoRA, bnb, an error"), backendChoice("Library"), choice("FSDP", "fsdp", anyOf(distinct(all, (each) => each.fsdp).sort())),
       scenarios.length > 0 && choice("Scenario", "scenario", scenarios.map((name) => [name, scenarioName(name)]), scenario)),

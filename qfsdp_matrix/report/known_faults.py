@@ -20,7 +20,7 @@ def updated(page: str, runs: Sequence[Results]) -> str:
         if note := note_for(cell):
             examples.setdefault(note.cause, cell)
     known = [(note, examples[note.cause]) for note in notes() if note.cause in examples]
-    lines = ["", "## Wrong, with no error", "", "| Fault | Instead | Cell, and script |"]
+    lines = ["", "## Wrong, with no error", "", "| Fault | Instead | Cell |"]
     lines += ["|---|---|---|", *(_row(*pair) for pair in known if pair[1].status == "wrong")]
     lines += ["", "## Errors", "", "| Fault | Instead | Cell, and message |"]
     lines += ["|---|---|---|", *(_row(*pair) for pair in known if pair[1].status != "wrong")]
@@ -30,7 +30,7 @@ def updated(page: str, runs: Sequence[Results]) -> str:
 
 def _row(note: Note, cell: Cell) -> str:
     link = f"([upstream]({note.upstream}))" if note.upstream else ""
-    evidence = note.script if cell.status == "wrong" else cell.message.partition("\n")[0]
+    evidence = "" if cell.status == "wrong" else cell.message.partition("\n")[0]
     columns = (
         " ".join(filter(None, [note.cause, note.versions, link])),
         note.advice,

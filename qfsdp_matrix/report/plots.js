@@ -12,11 +12,12 @@ function scatter(points, purposeOf) {
   const labelled = [];
   const dot = (each) => {
     const [left, bottom] = [x(each.share), y(each.error)];
-    const free = left < 85 && !labelled.some(([a, b]) => Math.abs(a - left) < 16 && Math.abs(b - bottom) < 4);
+    const inTheWay = (other) => other.share > each.share && x(other.share) - left < 16 && Math.abs(y(other.error) - bottom) < 4;
+    const free = left < 85 && !points.some(inTheWay) && !labelled.some(([a, b]) => Math.abs(a - left) < 16 && Math.abs(b - bottom) < 4);
     if (free) labelled.push([left, bottom]);
     const mark = markOf(each, purposeOf(each));
     return h("span", { class: `dot ${mark}-dot`, style: `left:${left}%;bottom:${bottom}%`, title: `${shortName(each)}: ${figures(each)}` },
-      mark === "warned" ? "!" : STATUSES[mark][0], free && h("small", null, each.recipe));
+      mark === "warned" ? "!" : STATUSES[mark][0], free && h("small", null, each.name));
   };
   const shares = [0, 0.25, 0.5, 0.75, 1, 2, 3].filter((share) => share <= most && (most < 2 || share % 1 === 0));
   return h("div", { class: "scatter", role: "img", "aria-label": "Memory against error. The table below has the same figures." },

@@ -1,0 +1,106 @@
+"""What a first run on GPUs, several nodes or another torch would meet, as far as a CPU shows it."""
+
+import ast
+import socket
+
+import pytest
+import torch
+
+from product import ROOT, cells_in, program
+from qfsdp_adapters.torchao import Torchao
+from qfsdp_matrix.planning import plugins
+from qfsdp_matrix.results.cells import Environment
+from qfsdp_matrix.runner import addresses, environment, rank
+
+
+@pytest.mark.parametrize("name", ["int8_training", "bitnet_training"])
+def test_quantized_training_turns_foreach_off(name):
+    [recipe] = [recipe for recipe in Torchao.recipes if recipe.name == name]
+    for kind in ("SGD", "AdamW"):
+        optimizer = Torchao().optimizer(kind, recipe)([torch.nn.Parameter(torch.ones(1))], lr=1)
+        assert optimizer.defaults["foreach"] is False
+
+
+def test_offload_gets_a_group_that_carries_cpu_tensors():
+    for scenario, backend in {"cpu_offload": "cpu:gloo,cuda:nccl", "base": "nccl"}.items():
+        cpu_too = plugins.suite().placement([scenario]).cpu_collectives
+        assert (rank.collectives("cuda", cpu_too), rank.collectives("cpu", cpu_too)) == (
+            backend,
+            "gloo",
+        )
+
+
+def obstacle(backend, recipe, capability, **packages):
+    here = Environment(device="cuda", packages=packages, gpu_capability=capability)
+    own = plugins.installed()[backend]
+    return environment.obstacle(own, own.recipes[recipe], here)
+
+
+def test_what_is_missing_is_named_with_the_way_to_get_it(monkeypatch, tmp_path):
+    assert "`pip install mslk`" in obstacle("torchao", "int4_weight_only", (9, 0), torchao="0.18")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    modelopt = {"nvidia-modelopt": "0.49"}
+    assert "install the CUDA toolkit" in obstacle("modelopt", "nvfp4", (8, 0), **modelopt)
+    assert obstacle("modelopt", "nvfp4", (8, 9), **modelopt) is None
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").touch(mode=0o755)
+    assert obstacle("modelopt", "nvfp4", (8, 0), **modelopt) is None
+
+
+def test_a_hosts_own_loopback_name_gives_way_to_what_its_peers_see(monkeypatch):
+    assert addresses.reachable("127.0.1.1", ["127.0.1.1", "192.0.2.7"]) == "192.0.2.7"
+    assert addresses.reachable("192.0.2.1", ["192.0.2.7"]) == "192.0.2.1"
+    assert addresses.reachable("127.0.0.1", ["127.0.0.1"]) == "127.0.0.1"
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    assert addresses.gloo_interface("127.0.0.1") == {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+
+
+def test_private_names_are_imported_only_where_their_loss_is_noticed():
+    found = []
+    for file in (
+        f for top in ("qfsdp_matrix", "cases", "adapters") for f in (ROOT / top).rglob("*.py")
+    ):
+        for node in ast.walk(ast.parse(file.read_text())) if file.stem != "torch_private" else ():
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = (f"{getattr(node, 'module', '')}.{a.name}".lstrip(".") for a in node.names)
+                found += [(file.name, n) for n in names if n.startswith("torch.") and "._" in n]
+    assert found == []
+
+
+ADAPTER = """
+import json, sys
+import torch
+from qfsdp_adapters.control import Control
+
+class Poisoned(Control):
+    name = "poisoned"
+
+    def quantize_before_shard(self, model, recipe, calibrate):
+        if "poison" in vars(json):
+            raise RuntimeError("a later check ran in the poisoned process")
+        def forward(layer, inputs):
+            if not layer.training and torch.distributed.is_initialized():
+                json.poison = 1  # where, like a CUDA context, no snapshot looks
+                raise RuntimeError("CUDA error: device-side assert triggered")
+        model.register_forward_pre_hook(forward)
+        return model
+
+class Moved(Control):
+    name = "moved"
+
+    def preload(self, device):
+        sys.modules["torch._inductor.config"] = None
+"""
+
+
+def test_a_cuda_error_replaces_the_ranks_and_a_moved_name_is_our_fault(tmp_path):
+    (tmp_path / "odd.py").write_text(ADAPTER)
+    poisoned = [
+        f"poisoned/float/fsdp2/before/base/w2/{check}" for check in ("inference", "backward")
+    ]
+    moved = "moved/float/fsdp2/before/compile/w2/forward"
+    flags = [f"--adapter={tmp_path}/odd.py:{name}" for name in ("Poisoned", "Moved")]
+    program("run", *poisoned, moved, *flags, "--no-code", "--device=cpu", "--out", tmp_path, code=1)
+    cells = cells_in(tmp_path)
+    assert [cells[i].status for i in (*poisoned, moved)] == ["error", "pass", "harness_error"]
+    assert "lacks a private name" in cells[moved].message

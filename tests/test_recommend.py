@@ -1,0 +1,124 @@
+"""What "works" means, as `recommend` shows it."""
+
+import json
+
+import pytest
+
+from product import made_up, recorded, whole_case
+from qfsdp_matrix.analysis import works
+from qfsdp_matrix.analysis.nearest import Neighbours
+from recorded_code import snippet_problems
+
+
+def case(recipe, setup="fsdp2/before/base", backend="mine"):
+    return f"{backend}/{recipe}/{setup}/w2"
+
+
+@pytest.fixture
+def recommend(cli, tmp_path):
+    def call(cells, purpose, *flags, code=0):
+        results = made_up(tmp_path / "r.json", cells)
+        return cli("recommend", "--for", purpose, *flags, "--results", results, code=code)
+
+    return call
+
+
+def test_savers_with_no_red_check_come_first_and_then_bytes_and_error_decide(recommend):
+    best_first = {
+        "small": {"share": 0.2},
+        "exact": {"error": 0.01},
+        "coarse": {"error": 0.1},
+        "loses_scales": {"share": 0.1, "checkpoint": "wrong"},
+        "fake": {"share": 1},
+    }
+    cells = whole_case(case("broken"), share=0.05, training_loop="wrong")
+    cells |= whole_case(case("float_lora", backend="control"), share=1)
+    cells |= whole_case(case("learns"), trainable=True)
+    for recipe, facts in reversed(best_first.items()):
+        cells |= whole_case(case(recipe), **facts)
+    found = json.loads(recommend(cells, "lora", "--format", "json"))
+    assert [each["case"] for each in found] == list(map(case, best_first))
+    assert found[3]["warnings"] == ["wrong with no error in checkpoint"]
+    assert "so it saves none" in recommend(cells, "lora").partition("mine/fake")[2]
+    assert case("learns") in recommend(cells, "training")
+    assert case("broken") in recommend(cells, "inference")
+
+
+def test_a_fault_in_another_scenario_or_world_size_is_not_dropped(recommend):
+    cells = whole_case(case("a")) | whole_case(
+        case("a", "fsdp2/before/mixed_fp16"), forward="wrong"
+    )
+    cells |= whole_case(case("a", "fsdp2/before/shardable"))
+    cells |= whole_case(case("b")) | {"mine/b/fsdp2/before/base/w4/forward": "error"}
+    found = json.loads(recommend(cells, "lora", "--format", "json"))
+    assert {each["case"]: each["warnings"] for each in found} == {
+        case("a"): ["wrong with no error under mixed_fp16"],
+        case("a", "fsdp2/before/shardable"): [],
+    }
+
+
+@pytest.mark.parametrize("status", ["untested", None])
+def test_a_check_that_did_not_run_is_not_a_no(recommend, status):
+    printed = recommend(whole_case(case("a"), training_loop=status), "lora", code=1)
+    assert printed.startswith("Not established")
+
+
+def test_if_nothing_works_the_nearest_still_saves_memory(recommend):
+    cells = whole_case(case("a", "fsdp1/before/base"), forward="error")
+    cells |= whole_case(case("fake"), share=1) | whole_case(case("real", backend="other"))
+    printed = recommend(cells, "lora", "--backend", "mine", "--fsdp", "fsdp1", code=1)
+    assert printed.startswith("Nothing works")
+    assert f"The nearest that works is {case('real', backend='other')}" in printed
+    empty = recommend(cells, "training", "--format", "json", code=1)
+    assert empty.startswith("[]")
+
+
+def test_a_mistyped_name_is_bad_usage_and_one_that_did_not_run_is_not(recommend):
+    cells = whole_case(case("a"))
+    assert "bitsandbytes" in recommend(cells, "lora", "--backend", "bitsandbites", code=2)
+    assert "Not established" in recommend(cells, "lora", "--backend", "torchao", code=1)
+
+
+def test_qlora_on_fsdp2_gets_shardable_with_its_code(cli):
+    printed = cli("recommend", "--for", "LoRA", "--backend", "bnb", "--fsdp", "FSDP2")
+    first = printed.partition("\n2. ")[0]
+    for part in ("/fsdp2/before/shardable/", "of float's bytes", "CPU only", "bitsandbytes 0.50.2"):
+        assert part in first
+    assert "shardable.prepare_(model" in first
+    assert "fully_shard(" in first
+
+
+def test_an_emulated_pass_says_so(cli):
+    found = json.loads(cli("recommend", "--for=training", "--backend=torchao", "--format=json"))
+    [float8] = [e for e in found if e["case"] == case("float8_training", backend="torchao")]
+    assert any("emulated" in text for text in float8["warnings"])
+
+
+def test_every_recorded_set_up_that_works_has_its_code():
+    run = recorded("full.json")
+    working = [a for a in works.assess(run).values() if any(map(a.works_for, works.PURPOSES))]
+    assert {each.case.id for each in working} == run.snippets.keys()
+
+
+def test_every_nearest_set_up_serves_the_same_purpose():
+    run = recorded("full.json")
+    every, claims, neighbours = works.assess(run), works.claims(run), Neighbours(run)
+    red = [cell for cell in run.cells if cell.fsdp and cell.status in works.FAILS]
+    links = [(cell, near) for cell in red if (near := next(neighbours.of(cell), None))]
+    assert len(links) > len(red) / 2
+    for cell, near in links:
+        meant, there = claims[f"{cell.backend}/{cell.recipe}"], every[works.key(near.case)]
+        assert (near.status, near.check, there.silent) == ("pass", cell.check, [])
+        assert there.claims.trainable == meant.trainable
+        assert there.claims.saves_memory or not meant.saves_memory
+        assert any(map(there.works_for, works.PURPOSES))
+
+
+def test_pasted_lines_run_and_ones_that_quantize_nothing_are_caught():
+    snippets = recorded("full.json").snippets
+    good, bad = (case("qlora", f"fsdp{n}/before/shardable", "bitsandbytes") for n in (2, 1))
+    spoilt = snippets[bad].replace("\nmodel = quantize_before_shard(model)", "")
+    spoilt = "\n".join(line for line in spoilt.split("\n") if "prepare_" not in line)
+    problems = snippet_problems("bitsandbytes", {good: snippets[good], bad: spoilt})
+    assert problems[good] == ""
+    assert "not quantized" in problems[bad]
