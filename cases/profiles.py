@@ -1,6 +1,5 @@
 """The scenarios in which each profile runs a recipe. Any other can be asked for by name."""
 
-from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from .scenarios import SCENARIOS
@@ -32,16 +31,30 @@ _ADDED = {
     "mixed_dtypes+shardable": "bitsandbytes/qlora",
 }
 
+# These differ from another recipe in their format alone, or in how they calibrate. `full` gives
+# them the checks of many steps only in the default profile's scenarios and in `mixed_bf16`.
+_VARIANTS = (
+    "modelopt/int8_* modelopt/int4_* modelopt/fp8* modelopt/nvfp4 native/fp8 native/int8_training"
+    " bitsandbytes/nf4_double_quant bitsandbytes/fp4 torchao/qat torchao/intx_weight_only"
+)
+_LONG_CHECKS = ("training_loop", "resume", "adapter_resume")
+
 
 def _among(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
-def scenarios_of(profile: str, name: str) -> Sequence[str]:
-    """For `BACKEND/RECIPE`. `any` is where patterns are looked up last, and no user's profile."""
+def scenarios_of(profile: str, name: str) -> dict[str, tuple[str, ...]]:
+    """For `BACKEND/RECIPE`, each with the checks to leave out.
+
+    `any` is where patterns are looked up last, and no user's profile.
+    """
     if profile == "any":
-        return (*_EACH, *_ADDED, "inductor")
-    if profile == "full":
-        added = (scenario for scenario, recipes in _ADDED.items() if _among(name, recipes))
-        return (*(_DEFAULT if _among(name, _NARROW) else _EACH), *added)
-    return _DEFAULT if profile == "default" else _DEFAULT[:1]
+        return dict.fromkeys((*_EACH, *_ADDED, "inductor"), ())
+    if profile != "full":
+        return dict.fromkeys(_DEFAULT if profile == "default" else _DEFAULT[:1], ())
+    left_out = _LONG_CHECKS if _among(name, _VARIANTS) else ()
+    each = _DEFAULT if _among(name, _NARROW) else _EACH
+    added = (scenario for scenario, recipes in _ADDED.items() if _among(name, recipes))
+    chosen = {s: () if s in (*_DEFAULT, "mixed_bf16") else left_out for s in each}
+    return chosen | dict.fromkeys(added, ())

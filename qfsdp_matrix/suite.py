@@ -100,8 +100,11 @@ class Suite:
     """Goes up when a model, an input or a figure changes, so that figures are not comparable."""
     roles: Roles
     scenarios: Sequence[str]
-    profile: Callable[[str, str], Sequence[str]]
-    """A profile's scenarios for `BACKEND/RECIPE` or, for `any`, all that a pattern may match."""
+    profile: Callable[[str, str], Mapping[str, Collection[str]]]
+    """A profile's scenarios for `BACKEND/RECIPE`, each with the checks that it leaves out.
+
+    Those of `any` are all that a pattern may match.
+    """
     packages: Mapping[str, tuple[str, ...]]
     """What each scenario needs, if it needs anything."""
     placement: Callable[[Sequence[str]], Placement]

@@ -132,3 +132,11 @@ def test_doctor_imports_each_backend_and_runs_the_control():
     assert "a step on 2 ranks: pass" in printed
     assert "can run int8 nf4" in printed
     assert "cannot run int4_weight_only: mslk is not installed" in printed
+
+
+def test_checks_that_full_leaves_out_of_a_case_run_when_it_is_named(cli):
+    case = "modelopt/fp8/fsdp2/before/tied/w2"
+    full = cli("list", "--profile", "full").split()
+    assert (f"{case}/reshard" in full, f"{case}/resume" in full) == (True, False)
+    assert f"{case}/resume" in cli("list", case)
+    assert f"{case}/resume" in cli("list", "--profile", "full", "--scenario", "tied")

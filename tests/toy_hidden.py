@@ -211,8 +211,8 @@ class Hidden(Adapter):
         kind = LAYERS[recipe.name][1]
         for name, layer in list(model.named_modules()):
             if isinstance(layer, nn.Linear) and getattr(kind, "only", "") in name:
-                if layer.in_features % getattr(kind, "multiple", 1) == 0:
-                    model.set_submodule(name, kind(layer))
+                fits = layer.in_features % getattr(kind, "multiple", 1) == 0
+                model.set_submodule(name, kind(layer) if fits else layer)
         getattr(kind, "finish", lambda model: None)(model)
         return model
 

@@ -101,7 +101,7 @@ class Planner:
         # Naming a backend that runs on request asks for it in this profile.
         asked = replace(selection, backends=wide.backends)
         for wider in (asked, replace(wide, profile="full"), replace(wide, profile="any")):
-            every = self._cells(wider)
+            every = self._cells(wider, whole_cases=True)
             if found := [i for i in every if ids.matches(pattern, i)]:
                 return {i: every[i] for i in found}
         if not every:
@@ -110,7 +110,9 @@ class Planner:
             raise unknown("id or pattern", pattern, ids.prefixes(every, pattern))
         return {i: cells.get(i) or every[i] for i in found}
 
-    def _cells(self, selection: Selection) -> dict[str, tuple[Case, str]]:
+    def _cells(
+        self, selection: Selection, whole_cases: bool = False
+    ) -> dict[str, tuple[Case, str]]:
         cells = {}
         usual = [
             n for n, b in self.backends.items() if selection.profile == "full" or not b.on_request
@@ -122,20 +124,23 @@ class Planner:
             elif selection.profile == "smoke":
                 recipes = recipes[:1]
             for recipe in recipes:
-                for case, check in self._candidates(name, recipe, selection):
+                for case, check in self._candidates(name, recipe, selection, whole_cases):
                     if self.suite.needs(case, check).applies(recipe):
                         cells[case.cell(check)] = case, check
         return cells
 
-    def _candidates(self, backend: str, recipe: Recipe, s: Selection) -> Iterator[tuple[Case, str]]:
+    def _candidates(
+        self, backend: str, recipe: Recipe, s: Selection, whole_cases: bool
+    ) -> Iterator[tuple[Case, str]]:
         checks = [check for check in self.suite.checks if not s.checks or check in s.checks]
         usual = self.suite.profile(s.profile, f"{backend}/{recipe.name}")
         for scenario, rules in map(self._scenario, s.scenarios or usual):
+            left_out = () if whole_cases or s.scenarios or s.checks else usual[scenario]
             sizes = s.world_sizes or (rules.world_size or self.world_size,)
             for size, fsdp, order in product(sizes, s.fsdp or GENERATIONS, s.orders or ORDERS):
                 case = Case(backend, recipe.name, fsdp, order, scenario, size)
                 if rules.applies(case, recipe, self.own_model):
-                    yield from ((case, check) for check in checks)
+                    yield from ((case, check) for check in checks if check not in left_out)
         # An op cell has no generation, order, scenario, size or model; choosing one leaves it out.
         narrowed = s.checks or s.fsdp or s.orders or s.scenarios or s.world_sizes or self.own_model
         for op in self.suite.ops:
