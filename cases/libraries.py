@@ -16,7 +16,7 @@ def has_fsdp1_call(adapter: Adapter) -> bool:
 
 
 def library(adapter: Adapter, recipe: Recipe, fsdp: str | None, checked: bool = True) -> Library:
-    def bound(method: Callable[[nn.Module, Recipe, Calibrate], object]) -> Quantize:
+    def bound(method: Callable[[nn.Module, Recipe, Calibrate], nn.Module]) -> Quantize:
         def quantize(model: nn.Module, calibrate: Calibrate) -> nn.Module:
             made = method(model, recipe, calibrate)
             if checked and not isinstance(made, nn.Module):

@@ -140,5 +140,13 @@ class Suite:
     def placement_of(self, case: Case) -> Placement:
         return self.placement(case.scenarios)
 
+    def can_run(self, case: Case) -> bool:
+        """A scenario may exist only as a part of a combination."""
+        try:
+            self.placement_of(case)
+        except UsageError:
+            return False
+        return True
+
     def launches(self, case: Case, name: str) -> tuple[int, ...]:
         return self.needs(case, name).launches(case.world_size or 1)

@@ -13,6 +13,7 @@ import tempfile
 import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from qfsdp_matrix.analysis.findings import findings
@@ -108,20 +109,33 @@ def _scripts(results, passes):
     red = [f.example for f in findings(results) if f.example.status in RED]
     green = [cell for cell in results.cells if cell.status == "pass"]
     for cell in (*red, *random.Random(0).sample(green, min(passes, len(green)))):
-        yield cell, lambda c=cell: results.scripts.get(c.id) or matrix.script(c.case, c.check)
+        yield cell, results.scripts.get(cell.id) or matrix.script(cell.case, cell.check)
 
 
-def _jobs(results, args, wanted, packages):
-    """Each returns some names, with what is wrong with each."""
-    for cell, text in _scripts(results, args.passes):
-        if wanted(cell.id):
-            yield lambda c=cell, t=text: {c.id: disagreement(c, run_script(t(), c.id, packages))}
+def _stamped(name, code):
+    """So that --resume runs code again if it has changed."""
+    return f"{name}#{zlib.crc32(code.encode()):x}"
+
+
+def _jobs(results, passes, wanted, packages):
+    """Each returns some stamped names, with what is wrong with each."""
+
+    def script(cell, text):
+        return {_stamped(cell.id, text): disagreement(cell, run_script(text, cell.id, packages))}
+
+    def snippets(backend, own):
+        return {_stamped(c, own[c]): said for c, said in snippet_problems(backend, own).items()}
+
+    for cell, text in _scripts(results, passes):
+        if wanted(_stamped(cell.id, text)):
+            yield partial(script, cell, text)
     groups = defaultdict(dict)
-    for code, case in {code: case for case, code in reversed(results.snippets.items())}.items():
-        if wanted(case):
+    simplest_last = sorted(results.snippets.items(), key=lambda pair: "/base/" in pair[0])
+    for code, case in {code: case for case, code in simplest_last}.items():
+        if wanted(_stamped(case, code)):
             groups[case.partition("/")[0], "accelerate" in case][case] = code
-    for (backend, _), snippets in groups.items():
-        yield lambda b=backend, s=snippets: snippet_problems(b, s)
+    for (backend, _), own in groups.items():
+        yield partial(snippets, backend, own)
 
 
 def main():
@@ -143,7 +157,7 @@ def main():
     failed = 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         packages = packages_without_ours(Path(scratch, "packages"))
-        jobs = list(_jobs(files.load(args.results), args, wanted, packages))
+        jobs = list(_jobs(files.load(args.results), args.passes, wanted, packages))
         for found in pool.map(lambda job: job(), jobs):
             for name, problem in found.items():
                 print(f"DISAGREES {name}\n{problem}\n" if problem else f"agrees {name}", flush=True)

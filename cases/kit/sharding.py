@@ -31,7 +31,7 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
         device_id=setup.device,
         device_mesh=mesh,
         sync_module_states=sync,
-        **({"use_orig_params": True} | dict(setup.fsdp_options)),
+        **({"use_orig_params": True} | dict(setup.fsdp_options)),  # type: ignore[arg-type]
     )
 
 

@@ -32,7 +32,7 @@ def alive() -> Storages:
     Holding the result keeps them alive, so no later tensor can be given one of their addresses.
     """
     gc.collect()
-    storages = (_storage(item) for item in gc.get_objects() if _holds_memory(type(item)))
+    storages = (_storage(o) for o in gc.get_objects() if _holds_memory(type(o)))  # type: ignore[arg-type]
     return {storage.data_ptr(): storage for storage in storages if storage is not None}
 
 

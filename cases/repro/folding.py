@@ -12,7 +12,14 @@ import torch
 
 from . import sources
 
-_PURE = {"bool": bool, "dict": dict, "float": float, "int": int, "len": len, "max": max}
+_PURE: dict[str, Any] = {
+    "bool": bool,
+    "dict": dict,
+    "float": float,
+    "int": int,
+    "len": len,
+    "max": max,
+}
 _PURE_METHODS = ("get", "items", "removeprefix", "removesuffix", "startswith")
 _ENDS = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 _SCALARS = (int, float, str, type(None), type(...), torch.dtype, enum.Enum)
@@ -158,7 +165,8 @@ class Folder(ast.NodeTransformer):
         return _evaluated(node) if _all_known([node.left, *node.comparators]) else node
 
     def visit_BoolOp(self, node: ast.BoolOp, only_truth: bool = False) -> ast.expr:
-        decisive, values = isinstance(node.op, ast.Or), []
+        decisive = isinstance(node.op, ast.Or)
+        values: list[ast.expr] = []
         for operand in node.values:
             value = self.test(operand) if only_truth else self.visit(operand)
             if isinstance(value, Known) and bool(value.value) == decisive:

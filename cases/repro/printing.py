@@ -60,7 +60,7 @@ def _callees_first(definitions: dict[str, Any], root: str) -> list[str]:
 
 def _names(definitions: dict[str, Any], reserved: set[str]) -> dict[str, str]:
     """Each key's own name, unless another has it or a variable would hide it."""
-    hidden_by = defaultdict(set)
+    hidden_by: dict[str, set[str]] = defaultdict(set)
     for node in definitions.values():
         nodes = list(ast.walk(node))
         local = {n.id for n in nodes if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
@@ -103,7 +103,7 @@ def _imports(
                 plain[natural].add(text)
             else:
                 members[node.module].add(text)
-    lines = defaultdict(list)
+    lines: dict[str, list[str]] = defaultdict(list)
     standard = sorted(t for top in plain if top in sys.stdlib_module_names for t in plain[top])
     lines["sys"] += [f"import {', '.join(standard)}"] * bool(standard)
     for top in sorted(plain.keys() - sys.stdlib_module_names):

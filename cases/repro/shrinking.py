@@ -11,7 +11,7 @@ from .specializing import drop_parameters
 from .trees import Trees, has_no_effect, passed, plain_name, rewrite, spreads
 
 # Names that torch's objects have too, with what stands before the dot when they are ours.
-_SHARED_NAMES = {
+_SHARED_NAMES: dict[str, dict[str, tuple[str, ...]]] = {
     "Subject": dict.fromkeys(
         ("parameters", "backward", "dtype", "device"), ("subject", "reference")
     ),

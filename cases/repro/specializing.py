@@ -33,7 +33,7 @@ class Variable:
     def _unknown(self, *_: object) -> NoReturn:
         raise TypeError(f"{self.name} is not known yet")
 
-    __bool__ = __eq__ = __ne__ = __hash__ = _unknown  # type: ignore[assignment]
+    __bool__ = __eq__ = __ne__ = __hash__ = _unknown
 
 
 def symbol(key: str) -> ast.Name:
@@ -314,7 +314,7 @@ class Specializer(Folder):
         make = makers.get(getattr(call.func, "id", "").partition("@")[0])
         parts: list[Any] = [*call.args, *(keyword.value for keyword in call.keywords)]
         if make and all(isinstance(part, Known) for part in parts):
-            options = {k.arg: k.value.value for k in call.keywords}  # type: ignore[attr-defined]
+            options: Any = {k.arg: k.value.value for k in call.keywords}  # type: ignore[attr-defined]
             return Known(make(*(a.value for a in parts[: len(call.args)]), **options))
         return call
 

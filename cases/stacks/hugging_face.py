@@ -142,7 +142,7 @@ def build(name: str, layers: int | None, quantized: bool) -> nn.Module:
     """Always a float model."""
     if layers:
         return from_config(name, layers)
-    return _dequantized(name) if quantized else as_saved(name)  # type: ignore[no-any-return]
+    return _dequantized(name) if quantized else as_saved(name)
 
 
 def vocabulary(name: str) -> int:

@@ -22,6 +22,7 @@ class Attribution:
     explained_by: Callable[[Case, str], Sequence[str]]
     roles: Roles
     whose_on_any_machine: Callable[[Case, Outcome], str | None] = lambda case, control: None
+    can_run: Callable[[Case], bool] = lambda case: True
 
     def cells(self, case: Case, checks: list[str]) -> Iterator[Cell]:
         red = {}
@@ -123,7 +124,8 @@ class Attribution:
             size = min(case.world_size or 2, 2)
             yield replace(case, scenario=self.roles.scenario, world_size=size)
         if case.scenarios[1:]:
-            yield from (replace(case, scenario=part) for part in case.scenarios)
+            parts = (replace(case, scenario=part) for part in case.scenarios)
+            yield from filter(self.can_run, parts)
 
 
 def _untested(outcome: Outcome, how: str) -> Outcome:

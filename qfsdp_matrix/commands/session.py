@@ -105,6 +105,7 @@ class Session:
             lambda case, check: suite.needs(case, check).explained_by,
             suite.roles,
             suite.whose_on_any_machine,
+            suite.can_run,
         )
         for cell in attribution.cells(case, checks):
             if self._cluster:  # a rank knows only its own node's name
