@@ -90,7 +90,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The harness's own tests."""
     install(session, ".[dev]")
-    python(session, "-m", "pytest", *session.posargs)
+    python(session, "-m", "pytest", "-n", "2", "--dist", "loadfile", *session.posargs)
 
 
 @nox.session

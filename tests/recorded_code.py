@@ -126,7 +126,7 @@ def _jobs(results, passes, wanted, packages):
     def snippets(backend, own):
         return {_stamped(c, own[c]): said for c, said in snippet_problems(backend, own).items()}
 
-    for cell, text in _scripts(results, passes):
+    for cell, text in sorted(_scripts(results, passes), key=lambda pair: pair[0].status != "hang"):
         if wanted(_stamped(cell.id, text)):
             yield partial(script, cell, text)
     groups = defaultdict(dict)
@@ -155,7 +155,7 @@ def main():
         return name not in agreed and zlib.crc32(name.encode()) % parts == part - 1
 
     failed = 0
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count() + 1) as pool:
         packages = packages_without_ours(Path(scratch, "packages"))
         jobs = list(_jobs(files.load(args.results), args.passes, wanted, packages))
         for found in pool.map(lambda job: job(), jobs):

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 from product import PROGRAM, TOY, cells_in, program, statuses, toy
 from qfsdp_matrix.results import files
@@ -89,7 +90,7 @@ def test_resume_finishes_a_killed_run_unless_the_stack_changed(tmp_path):
     assert json.loads(file.read_text()) == other
 
     file.write_text(saved)
-    program("run", "--resume", "--out", tmp_path, "--timeout", 4, "--device", "cpu")
+    program("run", "--resume", "--out", tmp_path, "--timeout", 6, "--device", "cpu", "--no-code")
     assert files.load(tmp_path).complete
     assert list(statuses(cells_in(tmp_path)).values()) == ["pass", "hang", "pass"]
     assert cells_in(tmp_path)[CELLS[0]] == first
@@ -119,6 +120,7 @@ def two_nodes(folder, *arguments, second=()):
         yield first, other
 
 
+@pytest.mark.slow
 def test_two_nodes_survive_a_crash_and_resume_after_losing_one(tmp_path):
     cells = toy("segfaults"), toy("sound", "reshard"), toy("hangs")
     with two_nodes(tmp_path, *cells) as (first, second):

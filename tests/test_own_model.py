@@ -61,6 +61,7 @@ def test_a_factory_model_shows_the_lost_scales(factories, tmp_path):
     assert files.load(tmp_path).environment.model == "mine.py:net"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [

@@ -72,12 +72,14 @@ def test_results_name_no_folder_or_user(forked, out):
     assert "denied to <private>" in text
 
 
-def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path):
-    shuffled = IDS[:-2]
+@pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path, step):
+    shuffled = IDS[:-2:step]
     random.Random(0).shuffle(shuffled)
     # The last two stay in order: a rank that kept the patch would fail the sound recipe.
     arguments = *TOY, "--timeout", 6, "--jobs", 1, "--launcher", "pool"
-    assert statuses(run(tmp_path, *shuffled, *IDS[-2:], *arguments)) == statuses(forked)
+    pooled = statuses(run(tmp_path, *shuffled, *IDS[-2:], *arguments))
+    assert pooled == {cell_id: forked[cell_id].status for cell_id in (*shuffled, *IDS[-2:])}
 
 
 def test_spawn_agrees_with_fork(forked, tmp_path):

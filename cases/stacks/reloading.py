@@ -12,7 +12,12 @@ transformers.logging.disable_progress_bar()
 
 
 def placement(setup: Setup) -> dict[str, Any]:
-    return {"device_map": {"": setup.device}} if setup.device.type == "cuda" else {}
+    # On a CPU, one tensor that stayed in the mapped file would keep all of it counted as held.
+    return (
+        {"device_map": {"": setup.device}}
+        if setup.device.type == "cuda"
+        else {"disable_mmap": True}
+    )
 
 
 def reload(setup: Setup, model: Any, **options: Any) -> Any:
