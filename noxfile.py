@@ -30,15 +30,24 @@ STACKS = {
     "torch-2.16": ("2.16.0", "0.18.0", "0.50.2", "0.49.0"),
 }
 TESTED = ("oldest", "torch-2.16")
-# The default profile, and what else "which versions work?" is asked of.
+# One recipe of each kind shows whether a release shards and saves at all.
+KINDS = (
+    *(f"bitsandbytes/{name}" for name in ("int8", "nf4", "nf4_bf16_storage")),
+    *(f"torchao/{name}" for name in ("int8_weight_only", "nf4", "float8_all_gather")),
+    *("modelopt/int4_awq", "modelopt/int4_compressed", "native/int8"),
+)
+# The rest is every check of the set-ups of which "which versions work?" is asked most.
 SWEEP = (
-    *("*/base", "*/op", "*/shardable"),
-    "bitsandbytes/qlora/*/before/mixed_bf16",
-    "bitsandbytes/nf4/*/before/mixed_bf16",
-    "torchao/float8_training/*/before/mixed_bf16",
-    "bitsandbytes/qlora/*/accelerate",
-    "bitsandbytes/qlora/*/accelerate+shardable",
-    "torchao/int8_weight_only/fsdp2/*/accelerate+shardable",
+    *(f"{kind}/*/base/w2/{check}" for kind in KINDS for check in ("forward", "state_dict")),
+    "modelopt/int4_compressed/fsdp2/after/base/w2/backward",
+    "bitsandbytes/nf4/fsdp2/before/base",
+    "bitsandbytes/qlora/*/before/base",
+    "bitsandbytes/qlora/*/before/shardable",
+    "bitsandbytes/qlora/fsdp2/before/mixed_bf16",
+    "bitsandbytes/qlora/fsdp2/before/accelerate+shardable",
+    "bitsandbytes/qlora/fsdp2/before/accelerate/w2/state_dict",
+    "torchao/int8_weight_only/fsdp2/before/shardable",
+    "modelopt/int4_compressed/fsdp2/before/shardable",
 )
 # The tests that run ranks, and need no backend.
 OF_THE_HARNESS = ("tests/test_checks.py", "tests/test_scenarios.py", "tests/test_evidence.py")

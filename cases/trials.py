@@ -19,7 +19,7 @@ from .kit.check import Check
 from .kit.checks import CHECKS
 from .kit.op_checks import OP_CHECKS
 from .kit.setups import Setup
-from .kit.verdict import Verdict
+from .kit.verdict import NOT_FINITE, Verdict
 from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
 from .stages import Stages
@@ -84,6 +84,9 @@ class KitTrial:
             raise
         if stand_in:
             reason = f"it runs, but no mixed-precision reference does: {reference.failure}"
+            return Outcome(status="untested", message=reason)
+        if setup.param_dtype and reference.expected is not None and verdict.cause == NOT_FINITE:
+            reason = f"only an imitation of the policy overflowed: {verdict.message}"
             return Outcome(status="untested", message=reason)
         return _outcome(verdict)
 

@@ -16,6 +16,7 @@ _BELOW_INT8 = 2**-7
 # A gradient that is zero but for rounding, like a key bias's, is judged against this share of
 # the typical one.
 NEGLIGIBLE = 1e-3
+NOT_FINITE = "the reference is not finite"
 
 
 def tolerance(dtype: torch.dtype, reordered: bool) -> float:
@@ -102,7 +103,7 @@ class Verdict:
             self.wrong(cause, f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
         elif not expected.double().isfinite().all():
             detail = f"{what} holds NaN or Inf without FSDP too"
-            self.wrong("the reference is not finite", detail, "reference")
+            self.wrong(NOT_FINITE, detail, "reference")
         elif not actual.double().isfinite().all():
             self.wrong(cause, f"{what} holds NaN or Inf")
         elif error > allowed:

@@ -68,7 +68,7 @@ def _make(piece: _Piece) -> tuple[str, str]:
         text = _matrix.script(case, check) if check else _matrix.snippet(case)
     except Exception as error:
         return "", scrub(repr(error))
-    if _names_something_private(text):
+    if case.backend in _matrix.given and _names_something_private(text):
         return "", "the adapter's source names a folder, a host or a user; `repro` writes it whole"
     return text, ""
 
