@@ -106,7 +106,7 @@ def _scripts(results, passes):
     from qfsdp_matrix.planning.settings import Selection
 
     matrix = Matrix(Selection(seed=results.run.seed))
-    red = [f.example for f in findings(results) if f.example.status in RED]
+    red = [f.scripted(results) for f in findings(results) if f.example.status in RED]
     green = [cell for cell in results.cells if cell.status == "pass"]
     for cell in (*red, *random.Random(0).sample(green, min(passes, len(green)))):
         yield cell, results.scripts.get(cell.id) or matrix.script(cell.case, cell.check)

@@ -115,7 +115,7 @@ def test_a_run_keeps_code_unless_it_names_something_private(tmp_path):
 
 def test_the_recorded_run_has_a_script_for_every_red_finding():
     run = recorded("full.json")
-    red = {f.example.id for f in findings(run) if f.example.status in RED}
+    red = {f.scripted(run).id for f in findings(run) if f.example.status in RED}
     assert red == run.scripts.keys()
 
 

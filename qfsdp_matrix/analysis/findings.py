@@ -20,6 +20,10 @@ class Finding:
     def example(self) -> Cell:
         return self.cells[0]
 
+    def scripted(self, results: Results) -> Cell:
+        """The cell whose script these results hold, or should."""
+        return next((cell for cell in self.cells if cell.id in results.scripts), self.example)
+
     @property
     def summary(self) -> str:
         return self.example.cause or self.example.message.strip().partition("\n")[0]

@@ -149,7 +149,7 @@ def _matches(raised: Raised, run: Results, found: list[Finding]) -> Iterator[Mat
         closeness = (
             cells[0].backend in raised.stack + raised.message,
             any(re.search(rf"(?<![A-Za-z]){name}", raised.message) for name in types),
-            bool(cells[0].fsdp) == sharded or bool(noted),
+            bool(cells[0].fsdp) == sharded,
             round(_overlap(raised, cells[0]), 1),
         )
         yield Match(Finding(finding.signature, cells), run, verdict, closeness)

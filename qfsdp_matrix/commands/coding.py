@@ -49,7 +49,7 @@ def _lacking(results: Results) -> list[_Piece]:
         if any(map(each.works_for, works.PURPOSES)) and each.case.id not in results.snippets
     ]
     if not results.environment.model:  # a script has one of the suite's models
-        cells = (finding.example for finding in findings(results))
+        cells = (finding.scripted(results) for finding in findings(results))
         pieces += [
             (c.case, c.check) for c in cells if c.status in RED and c.id not in results.scripts
         ]
