@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -25,6 +26,7 @@ QUIET = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVIC
 
 
 def packages_without_ours(folder):
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "qfsdp" not in entry.name:
@@ -155,8 +157,9 @@ def main():
         return name not in agreed and zlib.crc32(name.encode()) % parts == part - 1
 
     failed = 0
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count() + 1) as pool:
-        packages = packages_without_ours(Path(scratch, "packages"))
+    # Always in one place, since a library may compile its kernels again if its path changes.
+    packages = packages_without_ours(args.out.resolve() / f"packages-{part}")
+    with ThreadPoolExecutor(os.cpu_count() + 1) as pool:
         jobs = list(_jobs(files.load(args.results), args.passes, wanted, packages))
         for found in pool.map(lambda job: job(), jobs):
             for name, problem in found.items():

@@ -16,6 +16,7 @@ from qfsdp_cases.kit import building, tensors, weights
 from qfsdp_cases.kit.library import Library
 from qfsdp_cases.kit.setups import Setup
 from qfsdp_matrix import Recipe, native
+from qfsdp_matrix.shardable.layer import layers_of
 
 RANKS = 4
 
@@ -112,7 +113,7 @@ EFFECTS = {
     "compile": lambda s: any(compiling for *_, compiling in s.calls),
     "flat_params": lambda s: all(n.endswith("_flat_param") for n in s.subject.parameters()),
     "hsdp": replicates,
-    "shardable": lambda s: torch.uint8 in {shard.dtype for shard in s.shards},
+    "shardable": lambda s: all(type(p) is torch.Tensor for p in s.shards) and layers_of(s.model),
     "tensor_parallel": lambda s: [c[1][-1] for c in s.calls if c[0] == "down"] == [128],
 }
 RUNS = [

@@ -92,6 +92,8 @@ def main(cell: Cell) -> int:
     start = "spawn" if torch.cuda.device_count() else "fork"
     if torch.cuda.device_count() < max(cell.launches):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if cell.preload:  # first here, since what it compiles must not be taken for a hang
+        cell.preload("cuda" if torch.cuda.device_count() >= max(cell.launches) else "cpu")
     verdicts = mp.get_context(start).SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
         for launch in cell.order:

@@ -13,6 +13,8 @@ from .layer import Layer, layers_of
 M = TypeVar("M", bound=nn.Module)
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Earlier, FSDP2 makes each shard trainable for a moment, which an integer tensor cannot be.
+_FSDP2_TAKES_BYTES = torch.__version__ >= "2.13"
 
 
 def prepare_(model: M, *, for_fsdp1: bool = False, storage_dtype: torch.dtype | None = None) -> M:
@@ -25,17 +27,19 @@ def prepare_(model: M, *, for_fsdp1: bool = False, storage_dtype: torch.dtype | 
         for_fsdp1: Hold the bytes in a float parameter, the only kind that FSDP1 takes.
         storage_dtype: That parameter's dtype. By default it is the dtype of the model's frozen
             float parameters. Under FSDP1 mixed precision, it must be the policy's `param_dtype`.
+            Before torch 2.13 the same holds for FSDP2.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"prepare_ takes an nn.Module, not {type(model).__name__}.")
-    if storage_dtype is not None and not for_fsdp1:
+    as_floats = for_fsdp1 or not _FSDP2_TAKES_BYTES
+    if storage_dtype is not None and not as_floats:
         raise ValueError("storage_dtype needs for_fsdp1=True. FSDP2 never casts the bytes.")
     if storage_dtype is not None and storage_dtype not in _FLOATS:
         raise ValueError(f"storage_dtype must be one of {_FLOATS}, not {storage_dtype}.")
     prepared = layers_of(model)
     for layer in prepared:
         dtype = layer.layout.dtype
-        if dtype.is_floating_point != for_fsdp1 or storage_dtype not in (None, dtype):
+        if dtype.is_floating_point != as_floats or storage_dtype not in (None, dtype):
             raise NotImplementedError(
                 f"Preparing {layer.label} for sharding again with other arguments is not "
                 f"supported: its bytes are held as {dtype}. Start from the unprepared model."
@@ -47,7 +51,7 @@ def prepare_(model: M, *, for_fsdp1: bool = False, storage_dtype: torch.dtype | 
             "model first. Simulated quantization keeps float weights, which shard as they are.",
             stacklevel=2,
         )
-    dtype = (storage_dtype or _float_dtype(model, found, prepared)) if for_fsdp1 else torch.uint8
+    dtype = (storage_dtype or _float_dtype(model, found, prepared)) if as_floats else torch.uint8
 
     libraries.settle_(part for layer in found for part in layer.parts.values())
     tied: dict[layout.Extent, list[find.Found]] = {}
