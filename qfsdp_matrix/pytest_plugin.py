@@ -77,13 +77,15 @@ def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None
     cells = [node_id for node_id in ids if _is_cell_test(node_id)]
     if not cells or _TESTS in config.stash:
         return
+    _tests(config).expected = len(cells)
+    if config.option.dist in ("loadfile", "loadscope"):  # these keep them together already
+        return
     from xdist.scheduler import LoadScopeScheduling
 
     class ByCase(LoadScopeScheduling):  # type: ignore[misc]
         def _split_scope(self, nodeid: str) -> str:
             return case_id(nodeid) if _is_cell_test(nodeid) else nodeid
 
-    _tests(config).expected = len(cells)
     # Sorting the cases by size would interleave the backends, and each change costs an import.
     config.option.loadscopereorder = False
     controller = config.pluginmanager.getplugin("dsession")

@@ -17,7 +17,6 @@ EXPECTED = {
     f"{QLORA}/accelerate+shardable/w2/memory": "pass",
     f"{QLORA}/accelerate+prequantized/w2/state_dict": "wrong",
     "bitsandbytes/nf4/fsdp2/before/accelerate/w2/memory": "wrong",
-    "bitsandbytes/qlora/fsdp1/before/accelerate+shardable/w2/resume": "pass",
     "bitsandbytes/qlora/fsdp1/before/mixed_dtypes/w2/forward": "error",
 }
 

@@ -38,7 +38,15 @@ def first_finding(printed):
 @pytest.mark.parametrize(
     ("paste", "finds"),
     [
-        (SPLIT, ("torchao/int8_", "/fsdp2/before/", "pytorch/ao/issues/2127", "native/int8/fsdp2")),
+        (
+            SPLIT,
+            (
+                "torchao/int8_",
+                "/fsdp2/before/",
+                "pytorch/ao/issues/2127",
+                "/fsdp2/before/shardable/",
+            ),
+        ),
         (
             "LinearActivationQuantizedTensor dispatch: ... aten.split",
             ("torchao/int8_", "aten.split"),
@@ -46,7 +54,7 @@ def first_finding(printed):
         (
             "ValueError: Must flatten tensors with uniform dtype"
             " but got torch.float16 and torch.int8",
-            ("bitsandbytes/int8/fsdp1/before", "issues/1709", "native/int8/fsdp1/before"),
+            ("bitsandbytes/int8/fsdp1/before", "issues/1709", "/fsdp1/before/shardable/"),
         ),
         (
             '[rank0]:   File "/env/torchao/float8/float8_utils.py", line 1, in tensor_to_amax\n'
@@ -177,7 +185,7 @@ def test_a_pass_that_another_stack_or_processor_fails_is_not_left_at_that(cli, t
     here = made_up(tmp_path / "a", {cell: "pass"})
     there = made_up(tmp_path / "b", {cell: "wrong"}, cpu_features=["avx512_bf16"])
     printed = cli("explain", cell, "--results", here, "--results", there)
-    assert f"CPU only with AVX512-BF16\n    wrong: {cell}" in printed
+    assert f"with AVX512-BF16: torch 2.13.0\n    wrong: {cell}" in printed
 
 
 def test_the_nearest_set_up_really_serves(cli, tmp_path):

@@ -143,7 +143,7 @@ def test_the_least_results_file_opens_however_it_was_saved(cli, tmp_path, encodi
         "cells": [{"id": A, "status": "pass"}],
     }
     (tmp_path / "results.json").write_text(json.dumps(least), encoding=encoding)
-    assert "1 cells compared" in cli("gate", tmp_path, tmp_path)
+    assert "1 cell compared" in cli("gate", tmp_path, tmp_path)
 
 
 def test_a_waiver_excuses_only_its_cells_and_statuses(gate):

@@ -54,6 +54,7 @@ def config(folder, **fields):
     return f"hf:{folder}"
 
 
+@pytest.mark.slow
 def test_a_factory_model_shows_the_lost_scales(factories, tmp_path):
     case = "bitsandbytes/nf4/fsdp2/before/base/w2"
     cells = run(tmp_path, f"{case}/backward", f"{case}/checkpoint", "--model", f"{factories}:net")

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from product import ROOT, TOY, cells_in, made_up, statuses, toy
 
 
@@ -14,6 +16,7 @@ def pytest_in(folder, *arguments, code):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_xdist_keeps_cases_together_and_known_failures_are_xfails(tmp_path):
     expected = {
         toy("sound"): "pass",

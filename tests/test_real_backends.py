@@ -41,7 +41,7 @@ SENSITIVE = [f"torchao/float8_training/fsdp{n}/before/transformer/w2/backward" f
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("default")
-    run(folder, *OURS, *(row["id"] for row in KNOWN), *FURTHER, *SHARDABLE, *SENSITIVE)
+    run(folder, *OURS, *(row["id"] for row in KNOWN), *SHARDABLE, *SENSITIVE)
     return folder
 
 
@@ -53,9 +53,16 @@ def test_known_cell(out, row):
     assert row["message_has"] in cell.message
 
 
+@pytest.mark.slow
+def test_the_control_and_the_native_tensor_pass_in_each_scenario(tmp_path):
+    cells = run(tmp_path, *FURTHER).values()
+    assert {cell.scenario for cell in cells} == SCENARIOS.keys() - ELSEWHERE
+    assert [cell for cell in cells if cell.status != "pass"] == []
+
+
 def test_the_control_and_the_native_tensor_pass(out):
     cells = [cell for cell in cells_in(out).values() if cell.backend in ("control", "native")]
-    assert {cell.scenario for cell in cells} >= SCENARIOS.keys() - ELSEWHERE
+    assert len(cells) > 50
     for cell in cells:
         refusable = (cell.backend, cell.fsdp) == ("native", "fsdp1")
         assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell

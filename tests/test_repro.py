@@ -41,7 +41,7 @@ def test_the_scripts_environment_lacks_this_package(packages):
     [
         f"{NF4}/checkpoint",
         "torchao/int8_weight_only/fsdp2/before/base/w2/forward",
-        "native/int8/fsdp1/before/mixed_bf16/w2/backward",
+        "native/int8/fsdp2/before/mixed_bf16/w2/backward",
     ],
 )
 def test_a_script_agrees_with_its_recorded_cell(script, packages, cell_id):

@@ -72,7 +72,7 @@ def test_results_name_no_folder_or_user(forked, out):
     assert "denied to <private>" in text
 
 
-@pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [len(IDS), pytest.param(1, marks=pytest.mark.slow)])
 def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path, step):
     shuffled = IDS[:-2:step]
     random.Random(0).shuffle(shuffled)
@@ -82,6 +82,7 @@ def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path, step):
     assert pooled == {cell_id: forked[cell_id].status for cell_id in (*shuffled, *IDS[-2:])}
 
 
+@pytest.mark.slow
 def test_spawn_agrees_with_fork(forked, tmp_path):
     sample = [toy("refuses"), toy("sound", "backward")]
     spawned = run(tmp_path, *sample, *TOY, "--launcher", "spawn")

@@ -127,6 +127,7 @@ def test_torch_is_not_imported(arguments):
     assert " torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_doctor_imports_each_backend_and_runs_the_control():
     printed = program("doctor").stdout
     assert "a step on 2 ranks: pass" in printed

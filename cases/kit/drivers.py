@@ -83,4 +83,4 @@ def tune(optimizer: Any, **options: float) -> None:
     """As a scheduler does: some optimizers insist on keeping their rate in a tensor."""
     group = optimizer.param_groups[0]
     for name, value in options.items():
-        group[name] = group[name].fill_(value) if isinstance(group[name], Tensor) else value
+        group[name] = group[name].fill_(value) if isinstance(group.get(name), Tensor) else value

@@ -145,7 +145,7 @@ def _matches(raised: Raised, run: Results, found: list[Finding]) -> Iterator[Mat
             continue
         cells = noted or finding.cells
         types = set(re.findall(r"\w+Tensor(?= dispatch)|(?<=')\w+(?=' object)", cells[0].message))
-        sharded = _FSDP in raised.stack or not raised.whole
+        sharded = raised.shows_sharding or not raised.whole
         closeness = (
             cells[0].backend in raised.stack + raised.message,
             any(re.search(rf"(?<![A-Za-z]){name}", raised.message) for name in types),

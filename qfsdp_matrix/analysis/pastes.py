@@ -53,7 +53,7 @@ class Raised:
     @cached_property
     def frames(self) -> list[Frame]:
         """The innermost last."""
-        stack = self.stack.replace("\\", "/")
+        stack = self.stack
         return [
             Frame(
                 stack[max(found.start() - 150, 0) : found.start() + 3],
@@ -100,6 +100,7 @@ def _in_stream(lines: list[str], on_ranks: bool) -> Iterator[Raised]:
             ends = (i for i, text in enumerate(rest) if not text.strip() or _START.search(text))
             message = squashed("".join([line[raised.end() :], *rest[: next(ends, None)]]))
             stack = squashed("".join(lines[max(start, number - _FRAME_LINES) : number]))
+            stack = stack.replace("\\", "/")
             last = Raised(raised[1], message[:_LONGEST_LINE], stack, whole, on_ranks)
             start, whole = number + 1, False
     if last:

@@ -46,7 +46,7 @@ def stack_line(results: Results, cells: Collection[Cell] | None = None) -> str:
     environment = results.environment
     packages = [f"{name} {version}" for name, version in versions(results, cells).items()]
     model = [f"model {environment.model}"] if environment.model else []
-    return f"{device_name(environment)}: {', '.join([*packages, *model])}"
+    return f"{device_name(environment)}: {', '.join([*packages, *model])}".removesuffix(": ")
 
 
 def plural(count: int, noun: str) -> str:
