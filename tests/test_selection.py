@@ -19,7 +19,7 @@ def test_profiles_nest(listed):
     smoke, default, full = (set(listed("--profile", p)) for p in ("smoke", "default", "full"))
     assert smoke < default < full
     assert len({tuple(i.split("/")[:2]) for i in smoke}) == 5
-    assert len({tuple(i.split("/")[:2]) for i in default}) == 31
+    assert len({tuple(i.split("/")[:2]) for i in default}) == 48
 
 
 def test_cells_that_cannot_apply_are_not_planned(listed):
@@ -69,7 +69,7 @@ def test_scenarios_combine_in_any_order(listed, arguments):
 def test_shardable_is_planned_for_frozen_quantized_weights_only(listed):
     cases = {i.rpartition("/")[0] for i in listed() if "/shardable/" in i}
     assert {case.split("/")[3] for case in cases} == {"before"}
-    assert len(cases) == 2 * (13 + 2 + 2)  # with those that need a GPU, and native's
+    assert len(cases) == 2 * (18 + 3 + 2)  # with those that need a GPU, and native's
 
 
 def test_a_combination_has_the_needs_of_all_its_parts(listed):

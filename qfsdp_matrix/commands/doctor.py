@@ -5,11 +5,22 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from qfsdp_matrix.adapter import Recipe
 from qfsdp_matrix.commands.session import Session
 from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.plugins import Backend
 from qfsdp_matrix.planning.settings import Execution, Selection
 from qfsdp_matrix.report import terminal
+from qfsdp_matrix.results.cells import Environment
 from qfsdp_matrix.runner.environment import obstacle
+
+
+def _all_obstacles(backend: Backend, recipe: Recipe, here: Environment) -> str | None:
+    """Also what would still be missing with a fit GPU."""
+    gpu = max(here.gpu_capability or (0, 0), recipe.cuda_capability or (0, 0))
+    fit = here.model_copy(update={"gpu_capability": gpu})
+    reasons = dict.fromkeys(obstacle(backend, recipe, each) for each in (fit, here))
+    return "; and it ".join(filter(None, reasons)) or None
 
 
 def main(args: argparse.Namespace) -> int:
@@ -27,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
                 terminal.note(f"\n{' '.join([backend.name, *versions])}")
                 groups = defaultdict(list)
                 for recipe in backend.recipes.values():
-                    groups[obstacle(backend, recipe, env)].append(recipe.name)
+                    groups[_all_obstacles(backend, recipe, env)].append(recipe.name)
                 if None in groups and (failure := worker.import_failure(backend)):
                     groups[f"it fails to import: {failure.message}"] = groups.pop(None)
                 for reason, recipes in groups.items():
