@@ -13,7 +13,7 @@ import sysconfig
 import tempfile
 import zlib
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
@@ -161,8 +161,8 @@ def main():
     packages = packages_without_ours(args.out.resolve() / f"packages-{part}")
     with ThreadPoolExecutor(os.cpu_count() + 1) as pool:
         jobs = list(_jobs(files.load(args.results), args.passes, wanted, packages))
-        for found in pool.map(lambda job: job(), jobs):
-            for name, problem in found.items():
+        for future in as_completed(map(pool.submit, jobs)):
+            for name, problem in future.result().items():
                 print(f"DISAGREES {name}\n{problem}\n" if problem else f"agrees {name}", flush=True)
                 agreed += [name] * (not problem)
                 failed += bool(problem)

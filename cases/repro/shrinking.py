@@ -46,7 +46,7 @@ def _reads(trees: Trees, key: str, name: str) -> tuple[list[ast.Attribute], list
             node
             for node in others
             if (getattr(node.value, "attr", "") or plain_name(node.value)) in owners
-            or plain_name(getattr(node.value, "func", None)) in ("float_model", *owners)
+            or plain_name(getattr(node.value, "func", None)) in ("float_model", "_given", *owners)
         ]
     return [node for node in every if id(node) in inside], others
 
