@@ -99,7 +99,8 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The harness's own tests."""
     install(session, ".[dev]")
-    python(session, "-m", "pytest", "-n", "2", "--dist", "loadfile", *session.posargs)
+    in_parallel = "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"
+    python(session, "-m", "pytest", *in_parallel, *session.posargs)
 
 
 @nox.session

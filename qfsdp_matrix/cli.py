@@ -1,6 +1,8 @@
 """The `qfsdp-matrix` program. Each command imports only what it needs."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -9,6 +11,7 @@ from collections.abc import Sequence
 
 from qfsdp_matrix.commands import arguments
 from qfsdp_matrix.errors import RunStopped, UsageError, moved_in_torch
+from qfsdp_matrix.runner import lifetime
 
 
 def _start_nursery(args: argparse.Namespace) -> None:
@@ -25,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # a message may not fit the terminal's encoding
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
+        if argv is None:  # the process is ours alone
+            lifetime.collect_rarely()
+            atexit.register(gc.freeze)  # a last collection over torch takes most of a second
         if argv is None and getattr(args, "forks", False):
             _start_nursery(args)
         command = importlib.import_module(f"qfsdp_matrix.commands.{args.command}")

@@ -3,11 +3,17 @@ import sys
 import pytest
 
 from qfsdp_matrix.cli import main
+from qfsdp_matrix.runner import lifetime
 
 pytest.register_assert_rewrite("product")
+lifetime.collect_rarely()
+
+# These start first, so that the short ones fill the end of the run.
+LONGEST = ("checks", "runner", "real_backends", "repro", "interruption", "accelerate", "bisect")
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST)
     if not config.option.markexpr:
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)

@@ -38,7 +38,8 @@ def cells_in(folder):
 
 
 def run(folder, *arguments):
-    program("run", *arguments, "--device", "cpu", "--no-code", "--out", folder)
+    """With one worker unless told, since each imports the backends and another test runs too."""
+    program("run", "--jobs", 1, *arguments, "--device", "cpu", "--no-code", "--out", folder)
     return cells_in(folder)
 
 

@@ -95,11 +95,11 @@ def rank_cases(world):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return on_ranks.run(__name__, RANKS, tmp_path_factory.mktemp("ranks"))
+def check(tmp_path_factory):
+    return on_ranks.run([__name__], [RANKS], tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", rank_cases(RANKS))
-def test_a_note_holds(outcomes, case):
-    assert outcomes[case] is None, outcomes[case]
+def test_a_note_holds(check, case):
+    check(__name__, RANKS, case)

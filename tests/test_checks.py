@@ -92,7 +92,7 @@ def out(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cells(out):
     wanted = [i for cell_id, _, spared in FAULTS for i in (cell_id, beside(cell_id, spared))]
-    return run(out, *wanted, *OTHERS, *SOUND, *TOY, *HIDDEN)
+    return run(out, *wanted, *OTHERS, *SOUND, *TOY, *HIDDEN, "--jobs", 2)
 
 
 @pytest.mark.parametrize(("cell_id", "says", "spared"), FAULTS)

@@ -143,6 +143,7 @@ def test_two_nodes_survive_a_crash_and_resume_after_losing_one(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_nodes_that_differ_are_refused(tmp_path):
     with two_nodes(tmp_path, "toy/sound", second=("--check", "forward")) as (first, _):
         assert "rank 1 has another stack" in first.communicate(timeout=120)[0]

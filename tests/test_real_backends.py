@@ -21,8 +21,9 @@ FURTHER = [
 ]
 OURS = [
     "control/*/base/w2/memory",
-    "control/float/fsdp1/before/base",
-    "native/int8/fsdp?/before/base",
+    "control/float/fsdp1/before/base/w2/resume",
+    "native/int8/fsdp1/before/base",
+    "native/int8/fsdp2/before/base/w2/checkpoint",
     "native/fp8_training/fsdp2/after/base",
     "native/int8/op",
     "native/int8/fsdp2/before/tied+mixed_bf16+recompute/w2/optimizer",

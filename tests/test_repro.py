@@ -85,12 +85,20 @@ def test_a_missing_library_cannot_tell(script, tmp_path):
 def test_a_crash_or_a_hang_of_an_outside_adapter_ends_every_process(cli, tmp_path, recipe, says):
     file = tmp_path / "new" / "script.py"
     cli("repro", toy(recipe), *TOY, "--out", file)
-    file.write_text(file.read_text().replace("monotonic() + 120", "monotonic() + 5"))
+    file.write_text(file.read_text().replace("range(120)", "range(5)"))
     marked = os.environ | {"SCRIPT_UNDER_TEST": str(file)}
     done = subprocess.run([sys.executable, file], env=marked, capture_output=True, text=True)
     assert (done.returncode, says in done.stderr) == (1, True), done.stderr
     environments = (p.info["environ"] or {} for p in psutil.process_iter(["environ"]))
     assert not any(each.get("SCRIPT_UNDER_TEST") == str(file) for each in environments)
+
+
+def test_a_script_shows_what_each_rank_raised(cli, tmp_path):
+    cli("repro", toy("raises_unlike_on_each_rank"), *TOY, "--out", tmp_path / "script.py")
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "\nKeyError: 'one of two'" in done.stderr
+    assert "\nIndexError: one of two" in done.stderr
 
 
 def test_only_one_known_cell_is_taken(cli):

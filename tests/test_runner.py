@@ -45,7 +45,7 @@ def out(tmp_path_factory):
 def forked(out):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOGNAME", "adalove")
-        return run(out, *IDS, *TOY, "--timeout", 6, "--jobs", 1)
+        return run(out, *IDS, *TOY, "--timeout", 6)
 
 
 @pytest.mark.parametrize(("cell_id", "status", "stage", "rank", "says"), LOUD)
@@ -72,12 +72,12 @@ def test_results_name_no_folder_or_user(forked, out):
     assert "denied to <private>" in text
 
 
-@pytest.mark.parametrize("step", [len(IDS), pytest.param(1, marks=pytest.mark.slow)])
-def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path, step):
-    shuffled = IDS[:-2:step]
+@pytest.mark.parametrize("count", [0, pytest.param(len(IDS) - 2, marks=pytest.mark.slow)])
+def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path, count):
+    shuffled = IDS[:count]
     random.Random(0).shuffle(shuffled)
     # The last two stay in order: a rank that kept the patch would fail the sound recipe.
-    arguments = *TOY, "--timeout", 6, "--jobs", 1, "--launcher", "pool"
+    arguments = *TOY, "--timeout", 6, "--launcher", "pool"
     pooled = statuses(run(tmp_path, *shuffled, *IDS[-2:], *arguments))
     assert pooled == {cell_id: forked[cell_id].status for cell_id in (*shuffled, *IDS[-2:])}
 

@@ -139,13 +139,13 @@ def rank_cases(world):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return on_ranks.run(__name__, RANKS, tmp_path_factory.mktemp("ranks"))
+def check(tmp_path_factory):
+    return on_ranks.run([__name__], [RANKS], tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("case", rank_cases(RANKS))
-def test_a_scenario_takes_effect(outcomes, case):
-    assert outcomes[case] is None, outcomes[case]
+def test_a_scenario_takes_effect(check, case):
+    check(__name__, RANKS, case)
 
 
 def test_every_scenario_has_an_effect_to_show():

@@ -313,6 +313,13 @@ def raises(model, calibrate):
 
 
 @fault()
+def raises_unlike_on_each_rank(model, calibrate):
+    if sharded():
+        raise (KeyError, IndexError)[dist.get_rank()]("one of two")
+    return model
+
+
+@fault()
 def raises_without_fsdp(model, calibrate):
     explode()
 

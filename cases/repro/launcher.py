@@ -1,10 +1,10 @@
 """The part of every script that starts the ranks. It is copied like the kit, and never run here."""
 
 import os
+import pickle
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Cell:
 
 
 def run_rank(cell: Cell, rank: int, launch: int, folder: Path, verdicts: Any) -> None:
-    setup, ranks = cell.setup, cell.launches[launch]
+    setup = cell.setup
     gpu = rank if torch.cuda.device_count() >= max(cell.launches) else -1
     device = torch.device(f"cuda:{gpu}" if gpu >= 0 else "cpu")
     globals().update(RANK=rank, LAUNCH=launch, FOLDER=folder, DEVICE=device, LOADED=[])
@@ -69,7 +69,8 @@ def run_rank(cell: Cell, rank: int, launch: int, folder: Path, verdicts: Any) ->
         building.load_on_rank0(setup, cell.check.loads)
     if cell.grouped:
         backend = cell.backend_on_gpus if gpu >= 0 else "gloo"
-        dist.init_process_group(backend, f"file://{folder}/{launch}", rank=rank, world_size=ranks)
+        store = f"file://{folder}/{launch}"
+        dist.init_process_group(backend, store, rank=rank, world_size=cell.launches[launch])
     cell.check.verify(setup, expected, verdict)
     if setup.stand_in and expected is not None:
         verdict.status, verdict.message = "untested", "nothing raised"
@@ -101,11 +102,20 @@ def main(cell: Cell) -> int:
             ranks: Any = mp.start_processes(
                 partial(run_rank, cell), arguments, count, join=False, start_method=start
             )
-            deadline = time.monotonic() + cell.seconds
             try:
-                while not ranks.join(1, grace_period=1):
-                    if time.monotonic() > deadline:
-                        sys.exit(f"actual: the ranks hang for {cell.seconds} s")
+                if not any(ranks.join(1, grace_period=1) for _ in range(cell.seconds)):
+                    sys.exit(f"actual: the ranks hang for {cell.seconds} s")
+            except mp.ProcessRaisedException:  # it has the first rank's, and they may differ
+                sys.exit(
+                    "actual: "
+                    + "\n".join(
+                        dict.fromkeys(
+                            pickle.loads(file.read_bytes())
+                            for file in map(Path, ranks.error_files)
+                            if file.exists()
+                        )
+                    )
+                )
             finally:
                 for process in ranks.processes:
                     with suppress(ProcessLookupError):

@@ -1,8 +1,9 @@
 """Cases, and the grammar of their cells' ids. It imports nothing but the standard library."""
 
 import hashlib
+import heapq
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -65,10 +66,12 @@ def is_cell(text: str) -> bool:
     return bool(_ID.fullmatch(text))
 
 
-def prefixes(ids: Iterable[str], like: str) -> Iterator[str]:
-    """Each id, cut to as many names as a pattern has."""
-    depth = like.strip("/").count("/") + 1
-    return ("/".join(cell_id.split("/")[:depth]) for cell_id in ids)
+def prefixes(ids: Iterable[str], like: str) -> list[str]:
+    """Ids cut to as many names as a mistyped pattern has: those that share the most with it."""
+    names = like.strip("/").split("/")
+    cut = dict.fromkeys(tuple(cell_id.split("/")[: len(names)]) for cell_id in ids)
+    closest = heapq.nlargest(500, cut, key=lambda own: len({*own}.intersection(names)))
+    return ["/".join(own) for own in closest]
 
 
 def combined(scenarios: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -43,3 +44,8 @@ def tail(log: Path, start: int = 0) -> str:
     with log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - 32_000))
         return file.read().decode(errors="replace")
+
+
+def collect_rarely() -> None:
+    """Importing torch and building models make many objects, and little garbage."""
+    gc.set_threshold(50_000)

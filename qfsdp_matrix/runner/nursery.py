@@ -12,6 +12,7 @@ from pathlib import Path
 from qfsdp_matrix.runner import lifetime
 from qfsdp_matrix.runner.messages import HOST_VARIABLES, LOOPBACK_VARIABLES
 
+lifetime.collect_rarely()
 lifetime.detach(Path(os.devnull), signal.SIGKILL)
 _environment = os.environ | HOST_VARIABLES | {"CUDA_VISIBLE_DEVICES": ""}
 os.environ.update(_environment | LOOPBACK_VARIABLES)
@@ -22,6 +23,7 @@ with suppress(Exception):  # each host then meets the failure itself, and report
     torch.set_num_threads(1)
     from qfsdp_matrix.runner import rank
 
+    gc.freeze()  # or the memory check would search all that was imported
     rank.rehearse()
 
 for _name in LOOPBACK_VARIABLES:  # a run on several nodes uses another interface

@@ -15,7 +15,7 @@ from qfsdp_matrix.adapter import Adapter
 from qfsdp_matrix.planning import plugins
 from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.results.privacy import scrub
-from qfsdp_matrix.runner import evidence, torch_private
+from qfsdp_matrix.runner import evidence, lifetime, torch_private
 from qfsdp_matrix.runner.damage import Snapshot
 from qfsdp_matrix.runner.messages import Begin, Do, HostSpec, Join, Reply, Stage
 from qfsdp_matrix.runner.rehearsal import rehearse
@@ -30,11 +30,13 @@ def preload(spec: HostSpec) -> type[Adapter]:
     """Import the suite and the backend. Only a failure of the latter is the backend's."""
     # A process that has run an op on several threads deadlocks its forks.
     torch.set_num_threads(1)
+    lifetime.collect_rarely()
     try:
         suite = plugins.suite()
         if spec.model:
             suite.preload_model(spec.model)
         if spec.rehearse:
+            gc.freeze()
             rehearse(spec.rehearse)
     except SubjectError as error:
         assert error.__cause__
@@ -47,7 +49,6 @@ def preload(spec: HostSpec) -> type[Adapter]:
     except (Exception, SystemExit) as error:
         raise SubjectError from error
     gc.freeze()
-    gc.set_threshold(50_000)  # building models makes many objects, and little garbage
     return adapter
 
 

@@ -340,5 +340,6 @@ def rank_cases(world):
 
 
 def test_on_two_ranks(tmp_path):
-    problems = [problem for problem in on_ranks.run(__name__, 2, tmp_path).values() if problem]
-    assert not problems, problems[0]
+    check = on_ranks.run([__name__], [2], tmp_path)
+    for case in rank_cases(2):
+        check(__name__, 2, case)

@@ -35,6 +35,7 @@ import on_ranks
 from qfsdp_matrix.native import quantize_
 
 RECIPES = [("int8", False), ("fp8", False), ("int8", True), ("fp8", True)]
+WORLDS = (1, 2, 3, 4)
 FULL = StateDictOptions(full_state_dict=True)
 
 
@@ -424,13 +425,12 @@ def rank_cases(world):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return cache(lambda world: on_ranks.run(__name__, world, tmp_path_factory.mktemp("ranks")))
+def check(tmp_path_factory):
+    return on_ranks.run([__name__], WORLDS, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(
-    ("world", "case"), [(world, case) for world in (1, 2, 3, 4) for case in rank_cases(world)]
+    ("world", "case"), [(world, case) for world in WORLDS for case in rank_cases(world)]
 )
-def test_on_ranks(outcomes, world, case):
-    problem = outcomes(world)[case]
-    assert problem is None, problem
+def test_on_ranks(check, world, case):
+    check(__name__, world, case)

@@ -73,7 +73,7 @@ def _with_optimizer(built):
 
 def training_stops_and_resumes(generation, folder):
     """Three ranks take a step and save. Two load that into a used model, and take the next."""
-    resuming, path = dist.get_world_size() == 2, folder / f"training-{generation}"
+    resuming, path = dist.get_world_size() == 2, folder.parent / f"training-{generation}"
     sharded, optimizer = _with_optimizer(shard(model(NF4, seed=int(resuming)), generation))
     _train(sharded, optimizer)
     state = dict(zip(("model", "optimizer"), get_state_dict(sharded, optimizer), strict=True))

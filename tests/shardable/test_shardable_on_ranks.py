@@ -3,21 +3,23 @@
 import pytest
 import shardable_fsdp_cases
 import shardable_modelopt_cases
-import shardable_ranks
+
+import on_ranks
 
 # modelopt comes last, so that the others' ranks are forked before it has patched torch.
 MODULES = (shardable_fsdp_cases, shardable_modelopt_cases)
+WORLDS = (3, 2)
 CASES = [
     (module.__name__, world, name)
     for module in MODULES
-    for world in shardable_ranks.WORLDS
+    for world in WORLDS
     for name in module.rank_cases(world)
 ]
 
 
 @pytest.fixture(scope="module")
 def check(tmp_path_factory):
-    return shardable_ranks.run([m.__name__ for m in MODULES], tmp_path_factory.mktemp("ranks"))
+    return on_ranks.run([m.__name__ for m in MODULES], WORLDS, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(("module", "world", "name"), CASES)
