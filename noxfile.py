@@ -91,7 +91,7 @@ def lint(session: nox.Session) -> None:
     install(session, ".[dev]")
     python(session, "-m", "ruff", "check")
     python(session, "-m", "ruff", "format", "--check")
-    python(session, "-m", "mypy")
+    python(session, "-m", "mypy", "--num-workers", "2")
     python(session, "-c", "from importlinter.cli import lint_imports_command as main; main()")
 
 

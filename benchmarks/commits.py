@@ -62,7 +62,7 @@ def main() -> int:
             # By name, since a profile may have grown.
             cases = dict.fromkeys(map(ids.case_id, old))
             checks = dict.fromkeys(cell.check for cell in old.values())
-            same = [*cases, "--profile", profile, *(f"--check={check}" for check in checks)]
+            same = [*cases, "--no-code", "--profile", profile, *(f"--check={c}" for c in checks)]
             now = timed(same, folder / "now", dict(os.environ))
             new = {cell.id: cell for cell in files.load(folder / "now").cells}
             changed = sum(i not in new or new[i].status != old[i].status for i in old)

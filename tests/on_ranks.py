@@ -36,7 +36,9 @@ def run(modules, worlds, folder):
     def check(module, world, name):
         reports = [_report(folder / module, world, name, rank) for rank in range(world)]
         said = [p.read_text() if p.exists() else f"did not run:\n{stderr[-2000:]}" for p in reports]
-        assert not any(said), "\n".join(f"rank {i}: {text}" for i, text in enumerate(said) if text)
+        assert not any(said), "\n".join(
+            f"{name}, rank {rank} of {world}: {text}" for rank, text in enumerate(said) if text
+        )
 
     return check
 

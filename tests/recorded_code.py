@@ -6,7 +6,6 @@ import argparse
 import json
 import os
 import random
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -25,17 +24,13 @@ from qfsdp_matrix.results.signatures import normalize
 QUIET = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def packages_without_ours(folder):
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "qfsdp" not in entry.name:
-            (folder / entry.name).symlink_to(entry)
-    return folder
+def run_script(text, cell_id):
+    """Where this package cannot be imported, unless the cell is about its libraries.
 
-
-def run_script(text, cell_id, packages):
-    """Where this package cannot be imported, unless the cell is about its libraries."""
+    -S hides an editable install. The others keep their paths, or they would compile again.
+    """
+    paths = sysconfig.get_paths()
+    places = {"PYTHONPATH": paths["purelib"], "PATH": f"{paths['scripts']}:{os.environ['PATH']}"}
     case = ids.parse(cell_id)[0]
     ours = case.backend == "native" or "shardable" in case.scenarios
     with tempfile.TemporaryDirectory() as folder:
@@ -43,12 +38,17 @@ def run_script(text, cell_id, packages):
         return subprocess.run(
             [sys.executable, *["-S"] * (not ours), "script.py"],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(packages), "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | places | {"CUDA_VISIBLE_DEVICES": ""},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
         )
+
+
+def hides_this_package():
+    done = run_script("import qfsdp_matrix", "control/float/op/to")
+    return "ModuleNotFoundError" in done.stdout
 
 
 def disagreement(cell, done):
@@ -119,11 +119,11 @@ def _stamped(name, code):
     return f"{name}#{zlib.crc32(code.encode()):x}"
 
 
-def _jobs(results, passes, wanted, packages):
+def _jobs(results, passes, wanted):
     """Each returns some stamped names, with what is wrong with each."""
 
     def script(cell, text):
-        return {_stamped(cell.id, text): disagreement(cell, run_script(text, cell.id, packages))}
+        return {_stamped(cell.id, text): disagreement(cell, run_script(text, cell.id))}
 
     def snippets(backend, own):
         return {_stamped(c, own[c]): said for c, said in snippet_problems(backend, own).items()}
@@ -157,10 +157,10 @@ def main():
         return name not in agreed and zlib.crc32(name.encode()) % parts == part - 1
 
     failed = 0
-    # Always in one place, since a library may compile its kernels again if its path changes.
-    packages = packages_without_ours(args.out.resolve() / f"packages-{part}")
-    with ThreadPoolExecutor(os.cpu_count() + 1) as pool:
-        jobs = list(_jobs(files.load(args.results), args.passes, wanted, packages))
+    if not hides_this_package():
+        parser.error("the scripts could import this package: install it with pip's -e")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = list(_jobs(files.load(args.results), args.passes, wanted))
         for future in as_completed(map(pool.submit, jobs)):
             for name, problem in future.result().items():
                 print(f"DISAGREES {name}\n{problem}\n" if problem else f"agrees {name}", flush=True)

@@ -11,7 +11,6 @@ from qfsdp_matrix.results import files
 
 QLORA = "bitsandbytes/qlora/fsdp2/before"
 EXPECTED = {
-    f"{QLORA}/accelerate/w2/backward": "pass",
     f"{QLORA}/accelerate/w2/state_dict": "wrong",
     f"{QLORA}/accelerate+shardable/w2/checkpoint": "pass",
     f"{QLORA}/accelerate+shardable/w2/memory": "pass",

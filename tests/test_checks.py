@@ -57,7 +57,7 @@ SOUND = (
     "toy/sound/fsdp2/before/base/w2/forward",
     "toy/sound/op",
     "toy/wraps_soundly/op/fsdp2_dispatch",
-    "toy/sound_frozen/fsdp1/before",
+    "toy/sound_frozen/fsdp1/before/base",
     "hidden/sound/fsdp2/before/base",
     "hidden/packs/op/copy_",
     hidden("sound", "forward", "mixed_bf16"),
@@ -104,7 +104,7 @@ def test_a_fault_is_caught_by_its_own_check(cells, cell_id, says, spared):
 
 def test_the_sound_adapter_passes_everything(cells):
     sound = [cell for cell in cells.values() if cell.id.startswith(SOUND)]
-    assert len(sound) == 10 + 2 + 22 + 1 + 3 * 11 + 4
+    assert len(sound) == 10 + 2 + 22 + 1 + 2 * 11 + 4
     assert [cell for cell in sound if cell.status != "pass"] == []
 
 

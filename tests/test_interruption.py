@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from product import PROGRAM, TOY, cells_in, program, statuses, toy
+from product import PROGRAM, TOY, cells_in, run, statuses, toy
 from qfsdp_matrix.results import files
 
 CELLS = toy("sound"), toy("hangs"), toy("sound", "backward", "fsdp1/before/base")
@@ -49,36 +49,36 @@ def started(command, marker):
 
 def stop_while_hanging(folder, how):
     command = *PROGRAM, "run", *CELLS, *TOY, "--device", "cpu", "--jobs", 1, "--out", folder
-    with started(command, folder / "hanging") as run:
+    with started(command, folder / "hanging") as process:
         wait_for((folder / "hanging").exists)
-        family = psutil.Process(run.pid).children(recursive=True)
+        family = psutil.Process(process.pid).children(recursive=True)
         assert "sleep" in [member.name() for member in family]
         addresses = [
-            c.laddr.ip for p in (psutil.Process(run.pid), *family) for c in p.net_connections()
+            c.laddr.ip for p in (psutil.Process(process.pid), *family) for c in p.net_connections()
         ]
         assert addresses and all("127.0.0.1" in address for address in addresses)
-        run.send_signal(how)
-        printed = run.communicate(timeout=30)[0]
+        process.send_signal(how)
+        printed = process.communicate(timeout=30)[0]
     wait_for(lambda: not any(map(alive, family)), 15)
     assert not files.load(folder).complete
     assert statuses(cells_in(folder)) == {CELLS[0]: "pass"}
-    return run.returncode, printed
+    return process.returncode, printed
 
 
-def test_ctrl_c_saves_the_cells_and_a_new_run_keeps_them(tmp_path):
+def test_ctrl_c_saves_the_cells_and_a_new_run_keeps_them(cli, tmp_path):
     code, printed = stop_while_hanging(tmp_path, signal.SIGINT)
     assert code == 130
     assert "--resume" in printed
     assert "Traceback" not in printed
 
     earlier = (tmp_path / "results.json").read_text()
-    done = program("run", toy("needs_a_package"), *TOY, "--out", tmp_path)
+    printed = cli("run", toy("needs_a_package"), *TOY, "--out", tmp_path)
     [archive] = (tmp_path / "previous").iterdir()
-    assert str(archive) in done.stdout
+    assert str(archive) in printed
     assert (archive / "results.json").read_text() == earlier
 
 
-def test_resume_finishes_a_killed_run_unless_the_stack_changed(tmp_path):
+def test_resume_finishes_a_killed_run_unless_the_stack_changed(cli, tmp_path):
     stop_while_hanging(tmp_path, signal.SIGKILL)
     first = cells_in(tmp_path)[CELLS[0]]
     file = tmp_path / "results.json"
@@ -86,11 +86,11 @@ def test_resume_finishes_a_killed_run_unless_the_stack_changed(tmp_path):
     other = json.loads(saved)
     other["environment"]["packages"]["torch"] = "0.1"
     file.write_text(json.dumps(other))
-    assert "torch: 0.1 ->" in program("run", "--resume", "--out", tmp_path, code=2).stderr
+    assert "torch: 0.1 ->" in cli("run", "--resume", "--out", tmp_path, code=2)
     assert json.loads(file.read_text()) == other
 
     file.write_text(saved)
-    program("run", "--resume", "--out", tmp_path, "--timeout", 6, "--device", "cpu", "--no-code")
+    run(tmp_path, "--resume", "--timeout", 6)
     assert files.load(tmp_path).complete
     assert list(statuses(cells_in(tmp_path)).values()) == ["pass", "hang", "pass"]
     assert cells_in(tmp_path)[CELLS[0]] == first
@@ -112,8 +112,8 @@ def two_nodes(folder, *arguments, second=()):
             "--master-port",
             port,
         )
-        run = "run", *arguments, *extra, *TOY, "--device", "cpu", "--out", folder
-        return sys.executable, "-m", "torch.distributed.run", *place, "-m", "qfsdp_matrix", *run
+        own = "run", *arguments, *extra, *TOY, "--device", "cpu", "--out", folder
+        return sys.executable, "-m", "torch.distributed.run", *place, "-m", "qfsdp_matrix", *own
 
     marker = folder / "hanging"
     with started(command(0, ()), marker) as first, started(command(1, second), marker) as other:

@@ -39,6 +39,7 @@ def test_xdist_keeps_cases_together_and_known_failures_are_xfails(tmp_path):
     assert '"complete": true' in (tmp_path / "qfsdp-results/results.json").read_text()
 
 
+@pytest.mark.slow
 def test_cases_collects_what_the_cli_lists(cli):
     printed = pytest_in(ROOT, "cases", "--collect-only", "-qq", code=0)
     assert re.findall(r"test_cell\[(.*)\]", printed) == cli("list").split()

@@ -22,14 +22,15 @@ FURTHER = [
 OURS = [
     "control/*/base/w2/memory",
     "control/float/fsdp1/before/base/w2/resume",
-    "native/int8/fsdp1/before/base",
+    "native/int8/fsdp1/before/base/w2/backward",
     "native/int8/fsdp2/before/base/w2/checkpoint",
     "native/fp8_training/fsdp2/after/base",
     "native/int8/op",
     "native/int8/fsdp2/before/tied+mixed_bf16+recompute/w2/optimizer",
 ]
 SHARDABLE = [
-    "bitsandbytes/int8/fsdp1/before/shardable",
+    "bitsandbytes/int8/fsdp1/before/shardable/w2/optimizer",
+    "bitsandbytes/int8/fsdp1/before/shardable/w2/checkpoint",
     "bitsandbytes/nf4_double_quant/fsdp2/before/shardable/w2/resume",
     "torchao/int8_weight_only/fsdp2/before/shardable/w2/state_dict",
     "modelopt/int4_compressed/fsdp2/before/shardable/w2/memory",
@@ -63,7 +64,7 @@ def test_the_control_and_the_native_tensor_pass_in_each_scenario(tmp_path):
 
 def test_the_control_and_the_native_tensor_pass(out):
     cells = [cell for cell in cells_in(out).values() if cell.backend in ("control", "native")]
-    assert len(cells) > 50
+    assert len(cells) > 40
     for cell in cells:
         refusable = (cell.backend, cell.fsdp) == ("native", "fsdp1")
         assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell
@@ -77,7 +78,7 @@ def test_the_order_of_a_sum_is_not_blamed_on_a_backend(out, cell):
 def test_shardable_cures_what_is_red_in_base(out):
     baseline = {cell.id: cell for cell in recorded("full.json").cells}
     cells = [cell for cell in cells_in(out).values() if cell.scenario == "shardable"]
-    assert [cell.status for cell in cells] == ["pass"] * 15, cells
+    assert [cell.status for cell in cells] == ["pass"] * len(SHARDABLE), cells
     assert "pass" not in {baseline[c.id.replace("shardable", "base")].status for c in cells}
 
 

@@ -15,14 +15,9 @@ from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results import files, ids
 from qfsdp_matrix.results.cells import RED
-from recorded_code import disagreement, packages_without_ours, run_script
+from recorded_code import disagreement, hides_this_package, run_script
 
 NF4 = "bitsandbytes/nf4/fsdp2/before/base/w2"
-
-
-@pytest.fixture(scope="module")
-def packages(tmp_path_factory):
-    return packages_without_ours(tmp_path_factory.mktemp("site") / "packages")
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +26,8 @@ def script():
     return lambda cell_id: matrix.script(*ids.parse(cell_id))
 
 
-def test_the_scripts_environment_lacks_this_package(packages):
-    done = run_script("import qfsdp_matrix", f"{NF4}/forward", packages)
-    assert "ModuleNotFoundError" in done.stdout
+def test_the_scripts_environment_lacks_this_package():
+    assert hides_this_package()
 
 
 @pytest.mark.parametrize(
@@ -41,12 +35,12 @@ def test_the_scripts_environment_lacks_this_package(packages):
     [
         f"{NF4}/checkpoint",
         "torchao/int8_weight_only/fsdp2/before/base/w2/forward",
-        "native/int8/fsdp2/before/mixed_bf16/w2/backward",
+        pytest.param("native/int8/fsdp2/before/mixed_bf16/w2/backward", marks=pytest.mark.slow),
     ],
 )
-def test_a_script_agrees_with_its_recorded_cell(script, packages, cell_id):
+def test_a_script_agrees_with_its_recorded_cell(script, cell_id):
     cell = next(cell for cell in recorded("full.json").cells if cell.id == cell_id)
-    done = run_script(script(cell_id), cell_id, packages)
+    done = run_script(script(cell_id), cell_id)
     assert disagreement(cell, done) == ""
     assert "torch 2." in done.stdout
     assert "expected: " in done.stdout
@@ -129,7 +123,7 @@ def test_the_recorded_run_has_a_script_for_every_red_finding():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
-def test_every_check_has_a_script_that_passes(script, packages, check):
+def test_every_check_has_a_script_that_passes(script, check):
     cell_id = f"control/float_lora/fsdp2/before/base/w2/{check}"
-    done = run_script(script(cell_id), cell_id, packages)
+    done = run_script(script(cell_id), cell_id)
     assert done.returncode == 0, done.stdout

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from product import ROOT, TOY, cells_in, made_up, program, recorded, toy
+from product import ROOT, TOY, cells_in, made_up, recorded, toy
 from qfsdp_matrix.analysis import waivers
 from qfsdp_matrix.planning import digests
 from qfsdp_matrix.results import files
@@ -63,7 +63,7 @@ def test_two_runs_cannot_share_a_folder(cli, tmp_path):
 def test_a_split_run_merges_and_is_unfinished_without_a_part(cli, tmp_path):
     cells = toy("needs_a_package"), toy("needs_a_package", setup="fsdp1/after/base")
     for part in (1, 2):
-        program("run", *cells, *TOY, "--split", f"{part}/2", "--out", tmp_path / str(part))
+        cli("run", *cells, *TOY, "--split", f"{part}/2", "--out", tmp_path / str(part))
     assert "2/2 missing" in cli("merge", tmp_path / "1", "--out", tmp_path / "all")
     assert not files.load(tmp_path / "all").complete
     cli("merge", tmp_path / "all", tmp_path / "2", "--out", tmp_path / "all")

@@ -339,6 +339,7 @@ def rank_cases(world):
     }
 
 
+@pytest.mark.slow
 def test_on_two_ranks(tmp_path):
     check = on_ranks.run([__name__], [2], tmp_path)
     for case in rank_cases(2):

@@ -35,7 +35,6 @@ import on_ranks
 from qfsdp_matrix.native import quantize_
 
 RECIPES = [("int8", False), ("fp8", False), ("int8", True), ("fp8", True)]
-WORLDS = (1, 2, 3, 4)
 FULL = StateDictOptions(full_state_dict=True)
 
 
@@ -424,13 +423,9 @@ def rank_cases(world):
     return cases
 
 
-@pytest.fixture(scope="module")
-def check(tmp_path_factory):
-    return on_ranks.run([__name__], WORLDS, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize(
-    ("world", "case"), [(world, case) for world in WORLDS for case in rank_cases(world)]
-)
-def test_on_ranks(check, world, case):
-    check(__name__, world, case)
+@pytest.mark.parametrize("worlds", [[2, 3], pytest.param([1, 4], marks=pytest.mark.slow)], ids=str)
+def test_on_ranks(worlds, tmp_path):
+    check = on_ranks.run([__name__], worlds, tmp_path)
+    for world in worlds:
+        for case in rank_cases(world):
+            check(__name__, world, case)

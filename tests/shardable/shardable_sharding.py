@@ -58,7 +58,7 @@ def live_bytes():
 
 
 def _checkpoint(folder, kind, generation):
-    return folder / f"{kind.replace('/', '-')}-{generation}"
+    return folder.parent / f"{kind.replace('/', '-')}-{generation}"
 
 
 def train_and_save(kind, generation, folder):
