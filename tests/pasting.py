@@ -63,7 +63,8 @@ def _rank(case, adapter, code, rank, folder):
     def as_peft_starts(model):
         real.after_loading(model)
         for name, parameter in model.named_parameters():
-            parameter.data *= "lora_B" not in name
+            if "lora_B" in name:
+                parameter.data.zero_()
 
     expected = forward.expect(replace(real, after_loading=as_peft_starts) if real.load else real)
     paste = _with_accelerate if real.load else _by_hand

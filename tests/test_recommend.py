@@ -100,6 +100,11 @@ def test_every_recorded_set_up_that_works_has_its_code():
     assert {each.case.id for each in working} == run.snippets.keys()
 
 
+def test_no_lines_look_for_a_class_of_ours_in_a_users_model():
+    snippets = recorded("full.json").snippets
+    assert [case for case, code in snippets.items() if "\nclass " in code] == []
+
+
 def test_every_nearest_set_up_serves_the_same_purpose():
     run = recorded("full.json")
     every, claims, neighbours = works.assess(run), works.claims(run), Neighbours(run)

@@ -9,7 +9,6 @@ from torch import nn
 from torch.distributed import fsdp
 
 from . import models, torch_private
-from .lora import LowRank
 from .setups import Setup, Wrap
 from .subjects import Subject
 from .tensor_parallel import parallelize
@@ -126,7 +125,7 @@ def _mixed_dtypes(setup: Setup) -> Setup:
             own = list(layer.parameters(recurse=False))
             if ".lora_" in name:  # peft's, which cast their inputs themselves
                 layer.float()
-            elif own and (isinstance(layer, LowRank) or "Norm" in type(layer).__name__):
+            elif own and (name.endswith("lora") or "Norm" in type(layer).__name__):
                 _in_float32(layer, setup.dtype)
 
     return replace(setup, after_loading=upcast)
@@ -134,7 +133,7 @@ def _mixed_dtypes(setup: Setup) -> Setup:
 
 def _flat_params(setup: Setup) -> Setup:
     # A flat parameter is all frozen or all trainable, so users wrap their adapters apart.
-    return _options(replace(setup, more_units=(LowRank,)), use_orig_params=False)
+    return _options(replace(setup, adapters_apart=True), use_orig_params=False)
 
 
 def _hsdp(setup: Setup) -> Setup:

@@ -102,8 +102,8 @@ class Setup:
     after_sharding: tuple[Callable[[Subject], None], ...] = ()
     fsdp_options: Mapping[str, Any] = field(default_factory=dict)
     """Keyword arguments for this generation of FSDP."""
-    more_units: tuple[type[nn.Module], ...] = ()
-    """Layers that are units of their own, beside the blocks."""
+    adapters_apart: bool = False
+    """Whether LoRA's layers are units of their own, beside the blocks."""
     wrap_policy: Callable[[nn.Module, list[nn.Module]], Any] = _these_units
     """For FSDP1. Takes the model and its units."""
     full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict

@@ -19,8 +19,12 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
     else:
         mesh = setup.mesh["dp"] if "dp" in (setup.mesh_names or ()) else setup.mesh
     units = [model.get_submodule(name) for name in blocks]
-    if setup.more_units:
-        units += [module for module in model.modules() if isinstance(module, setup.more_units)]
+    if setup.adapters_apart:
+        units += [
+            module
+            for name, module in model.named_modules()
+            if "lora" in name and list(module.parameters(recurse=False))
+        ]
     if setup.fsdp == "fsdp2":
         for unit in (*units, model):
             fsdp.fully_shard(unit, mesh=mesh, **setup.fsdp_options)

@@ -8,12 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from .lora import Lora
-
 
 def parallelize(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
     """`up` by its outputs, then `down` by its inputs."""
-    if not isinstance(model.get_submodule("up"), Lora):
+    if not hasattr(model.up, "lora"):
         parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
         return model
     parallelize_module(model, mesh, {"up.base": ColwiseParallel(), "down.base": RowwiseParallel()})

@@ -59,6 +59,8 @@ def snippet(case: Case, adapter: Adapter, recipe: Recipe) -> str:
     free = {*sources.parameters(made.definitions[root]), *later}
     read = sources.loads(ast.parse("\n".join([*parts, lines])))
     key = [f"# `{name}` {what}." for name, what in _YOURS.items() if name in free and read[name]]
+    if "tensor_parallel" in case.scenarios:
+        key.append("# The plan splits layers named `up` and `down`: put in your own model's names.")
     body = "\n".join([*key, lines]).replace("{dtype}", recipe.dtype)
     return "\n\n".join(filter(None, [*parts, body])) + "\n"
 

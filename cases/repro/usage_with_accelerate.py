@@ -25,6 +25,7 @@ def with_accelerate(setup: Setup, asked: Setup, configured: bool, name: str, cal
     if not setup.library.trainable:
         adapters = peft.LoraConfig(target_modules="all-linear")
         model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    model.train()
     setup.after_loading(model)
     setup.after_quantizing(model)
     plugin = accelerated.fsdp_plugin(asked, setup, model)
