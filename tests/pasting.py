@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import tempfile
 import traceback
 from dataclasses import replace
@@ -31,7 +32,15 @@ def _by_hand(setup, subject, code):
     names = {"model": subject.model, "blocks": models.blocks(subject.model), "rank": setup.rank}
     names |= {"device": setup.device, "calibrate": subject.calibrate}
     torch.manual_seed(setup.seed)
-    exec(code, names)
+    *alone, together = re.split("# Call init_process_group only here.*", code)
+    if setup.rank0_load and setup.rank:
+        for parameter in subject.model.parameters():
+            parameter.data *= 3
+    own, subject.sources = subject.sources, setup.sources
+    with mock.patch("torch.distributed.is_initialized", return_value=False):
+        exec("".join(alone), names)
+    subject.sources = own
+    exec(together, names)
     subject.model = names["model"]
 
 

@@ -14,6 +14,8 @@ def by_hand(setup: Setup, model: Any, blocks: list[str], calibrate: Any) -> Any:
         model.requires_grad_(False)
     if setup.order == "before":
         model = setup.library.quantize(model, calibrate)
+        if setup.rank0_load:
+            print("Call init_process_group only here, so that rank 0 has quantized on its own.")
     if not setup.library.trainable:
         if setup.order == "before":
             print("For LoRA, add the adapters here.")
