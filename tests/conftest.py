@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("product")
 lifetime.collect_rarely()
 
 # These start first, so that the short ones fill the end of the run.
-LONGEST = ("checks", "runner", "real_backends", "repro", "interruption", "accelerate", "bisect")
+LONGEST = ("checks", "runner", "real_backends", "repro", "interruption", "accelerate")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -155,6 +155,7 @@ def test_another_torch_has_its_dependencies_beside_it(index):
         assert folder is None
 
 
+@pytest.mark.slow
 def test_a_search_runs_the_cell_on_each_release(index, cli, tmp_path, monkeypatch):
     wheel(index, "torch", "0.1")
     wheel(index, "qfsdp_toy", "1.0", "REFUSAL = 'not yet'")

@@ -93,6 +93,7 @@ class Moved(Control):
 """
 
 
+@pytest.mark.slow
 def test_a_cuda_error_replaces_the_ranks_and_a_moved_name_is_our_fault(tmp_path):
     (tmp_path / "odd.py").write_text(ADAPTER)
     poisoned = [

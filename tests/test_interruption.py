@@ -65,6 +65,7 @@ def stop_while_hanging(folder, how):
     return process.returncode, printed
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_the_cells_and_a_new_run_keeps_them(cli, tmp_path):
     code, printed = stop_while_hanging(tmp_path, signal.SIGINT)
     assert code == 130

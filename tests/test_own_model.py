@@ -77,6 +77,7 @@ def test_a_config_runs_with_fewer_layers(tmp_path, fields):
     assert list(statuses(cells).values()) == ["pass", "pass"], cells
 
 
+@pytest.mark.slow
 def test_a_mixture_is_judged_on_what_can_be_quantized(tmp_path, cli):
     model = config(tmp_path, model_type="mixtral", num_local_experts=16, num_key_value_heads=2)
     case = "bitsandbytes/nf4/fsdp2/before/shardable/w2"

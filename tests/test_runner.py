@@ -72,9 +72,9 @@ def test_results_name_no_folder_or_user(forked, out):
     assert "denied to <private>" in text
 
 
-@pytest.mark.parametrize("count", [0, pytest.param(len(IDS) - 2, marks=pytest.mark.slow)])
-def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path, count):
-    shuffled = IDS[:count]
+@pytest.mark.slow
+def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path):
+    shuffled = IDS[:-2]
     random.Random(0).shuffle(shuffled)
     # The last two stay in order: a rank that kept the patch would fail the sound recipe.
     arguments = *TOY, "--timeout", 6, "--launcher", "pool"
@@ -91,6 +91,7 @@ def test_spawn_agrees_with_fork(forked, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_missing_or_broken_backend_affects_only_its_own_cells(tmp_path):
     adapters = [w for name in ("Unimportable", "Absent") for w in ("--adapter", f"{TOYS}:{name}")]
     cells = run(tmp_path, "*/sound/fsdp2/*/forward", *adapters, *TOY).values()
