@@ -31,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:  # the process is ours alone
             lifetime.collect_rarely()
             atexit.register(gc.freeze)  # a last collection over torch takes most of a second
-        if argv is None and getattr(args, "forks", False):
-            _start_nursery(args)
+            if getattr(args, "forks", False):
+                _start_nursery(args)
         command = importlib.import_module(f"qfsdp_matrix.commands.{args.command}")
         code: int = command.main(args)
         sys.stdout.flush()

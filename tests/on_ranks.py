@@ -18,6 +18,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from qfsdp_matrix.runner import lifetime
+
 
 def run(modules, worlds, folder):
     """A function that fails with what the ranks said, unless a case passed on all of them."""
@@ -79,6 +81,6 @@ def _launch(name, worlds, folder):
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000)
+    lifetime.collect_rarely()
     for name in sys.argv[3:]:
         _launch(name, json.loads(sys.argv[2]), Path(sys.argv[1], name))
