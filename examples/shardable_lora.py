@@ -23,7 +23,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.multiprocessing as mp
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -87,19 +86,11 @@ def evaluate(model: nn.Module, tokens: Tensor) -> Any:
 
 
 def export(sharded: nn.Module, model: Any, folder: Path) -> None:
-    """Write the int8 base and the adapter as transformers and peft would."""
+    """Write the int8 base, and the adapter in a folder of its own."""
+    shardable.save_pretrained(sharded, folder)
     state = shardable.full_state_dict(sharded)
-    if dist.get_rank() != 0:
-        return
-    model.save_pretrained(folder / "adapter", state_dict=state, save_embedding_layers=False)
-    config = model.get_base_model().config
-    base = {
-        key.removeprefix("base_model.model.").replace(".base_layer.", "."): value
-        for key, value in state.items()
-        if ".lora_" not in key and not (config.tie_word_embeddings and ".lm_head." in key)
-    }
-    save_file(base, folder / "model.safetensors", {"format": "pt"})
-    config.save_pretrained(folder)
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder / "adapter", state_dict=state, save_embedding_layers=False)
 
 
 def run_rank(

@@ -1,11 +1,11 @@
-"""What a prepared layer shows in place of each of its tensors while it is not running."""
+"""What a prepared layer shows in place of each of its tensors while its bytes are not there."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import torch_private
 from .layout import Form
@@ -15,7 +15,7 @@ class Absent(Tensor):
     """Has the tensor's shape, dtype, device and attributes, and refuses to give its values."""
 
     # Set apart from __dict__, which holds the library's attributes and nothing else.
-    __slots__ = ("__form", "__layer", "__locate")
+    __slots__ = ("__explain", "__form", "__locate")
     __deepcopy__ = None  # type: ignore[assignment]  # so that copying takes the way of pickling
 
     def __new__(cls, form: Form) -> Self:
@@ -27,15 +27,15 @@ class Absent(Tensor):
     def __init__(self, form: Form) -> None:
         self.__form = form
 
-    def bind(self, layer: str, locate: Callable[[], torch.device]) -> Self:
-        self.__layer, self.__locate = layer, locate
+    def bind(self, explain: Callable[[], str], locate: Callable[[], torch.device]) -> Self:
+        self.__explain, self.__locate = explain, locate
         return self
 
     def stands_for(self) -> Form:
         return self.__form
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Absent, (self.__form,), (self.__layer, self.__locate, vars(self))
+        return Absent, (self.__form,), (self.__explain, self.__locate, vars(self))
 
     def __setstate__(self, state: Any) -> None:
         vars(self.bind(*state[:2])).update(state[2])
@@ -45,8 +45,10 @@ class Absent(Tensor):
         return f"Absent({form.cls.__name__}, {form.dtype}, {list(form.shape)})"
 
     def __getattr__(self, name: str) -> Any:
+        if name == torch_private.PARAMETER_MARK:  # or callers would complain of its type
+            return issubclass(self.__form.cls, nn.Parameter)
         if not name.startswith("_") and hasattr(self.__form.cls, name):
-            raise AttributeError(self._reason())
+            raise AttributeError(self.__explain())
         raise AttributeError(f"{self.__form.cls.__name__!r} object has no attribute {name!r}")
 
     @property
@@ -84,7 +86,7 @@ class Absent(Tensor):
     def requires_grad_(self, mode: bool = True) -> Self:
         if mode:
             raise NotImplementedError(
-                f"Training a tensor of {self.__layer} is not supported once it is prepared for "
+                "Training a tensor of a quantized layer is not supported once it is prepared for "
                 "sharding. Set requires_grad before shardable.prepare_."
             )
         return self
@@ -93,16 +95,8 @@ class Absent(Tensor):
         """The bytes move with their parameter, so there is nothing to move here."""
         return self
 
-    def _reason(self) -> str:
-        return (
-            f"Using a tensor of {self.__layer} outside that layer's forward is not supported once "
-            "it is prepared for sharding, as FSDP holds its bytes. Call the layer, or take the "
-            "values from shardable.full_state_dict(model). DoRA, merging adapters and tensor "
-            "parallel all need an unprepared model."
-        )
-
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(self._reason())
+        raise NotImplementedError(self.__explain())
 
     # These reach the memory without passing through the dispatcher.
     data_ptr = numpy = tolist = __dlpack__ = _refuse

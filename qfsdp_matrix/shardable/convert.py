@@ -1,19 +1,20 @@
 """Converts between one layer's bytes and the entries that its library saves."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from . import layout, libraries, objects, torch_private
+from . import layout, libraries, objects, torch_private, views
 from .absent import Absent
 from .layer import Layer
 
 
 @dataclass
 class Unpacked:
-    """A whole copy of a layer's state on the CPU, which the model does not share."""
+    """A whole copy of a layer's state which the model does not share."""
 
     layer: Layer
     prefix: str
@@ -21,11 +22,22 @@ class Unpacked:
     # The layer's entries that are not carried, such as the bias.
     others: dict[str, Any]
 
+    @classmethod
+    def of(cls, layer: Layer, prefix: str, packed: Tensor, others: dict[str, Any]) -> "Unpacked":
+        """Copies, as torch.save and safetensors refuse tensors of several dtypes in one storage."""
+        data = packed.view(torch.uint8)
+        regions = [data[region.start : region.stop].clone() for region in layer.layout.regions]
+        return cls(layer, prefix, regions, others)
+
     def _values(self) -> list[Any]:
-        return list(self.layer.over(lambda index: (self.regions[index].untyped_storage(), 0)).value)
+        return list(views.over(self.layer.weights.resting, self.regions).value)
+
+    def restored(self) -> AbstractContextManager[torch.nn.Module]:
+        """The library's own layer, holding this state."""
+        return self.layer.ways.restored(self._values(), self.others)
 
     def state_dict(self) -> dict[str, Any]:
-        with self.layer.ways.restored(self._values(), self.others) as module:
+        with self.restored() as module:
             return dict(module.state_dict())
 
     def load_(self, given: dict[str, Any]) -> list[str]:
@@ -37,8 +49,7 @@ class Unpacked:
         for name, value in own.items():
             if _storages(value) & mine:
                 self._copy(name, value, given[name])
-        values = self._values()
-        with self.layer.ways.restored(values, self.others) as module:
+        with self.restored() as module:
             known = libraries.finish_loading_(module, given)
             if not known:
                 self._load_by_library(module, given)
@@ -46,7 +57,7 @@ class Unpacked:
             if self.others.get(name) is not None:
                 if not isinstance(value, Tensor):  # extra state, which every rank is to load
                     self.others[name] = given[name]
-            elif not _same(value, given[name]):
+            elif not same(value, given[name]):
                 self._refuse(name, "has other settings, or its library cannot load it")
         changed = [not torch.equal(old, new) for old, new in zip(before, self.regions, strict=True)]
         return [] if known or not any(changed) else self._untouched(_storages(own), changed)
@@ -60,16 +71,14 @@ class Unpacked:
                 f"The state dict does not fit {self.layer.label}, whose library refuses it. "
                 "Quantize the model as the saved one was."
             ) from error
-        for slot, target in zip(self.layer.slots, self._values(), strict=True):
-            attributes = vars(self.layer.parts[slot.part])
-            loaded = (attributes[slot.table] if slot.table else attributes).get(slot.name)
+        slots, targets = self.layer.slots, self._values()
+        for slot, target, loaded in zip(slots, targets, self.layer.ways.values(), strict=True):
             self._copy(objects.dotted(slot[:2]), target, loaded)
 
     def _copy(self, name: str, target: Any, source: Any) -> None:
         targets, sources = layout.data_tensors(target), layout.data_tensors(source)
-        if isinstance(
-            self.others.get(name), Tensor
-        ):  # plain numbers, which load_state_dict would cast too
+        # These are plain numbers, which load_state_dict would cast too.
+        if isinstance(self.others.get(name), Tensor):
             if getattr(source, "shape", None) != target.shape:
                 self._refuse(name, f"is not of shape {list(target.shape)}")
             target.copy_(source)
@@ -82,7 +91,7 @@ class Unpacked:
 
     def _untouched(self, saved: set[int], changed: list[bool]) -> list[str]:
         found = []
-        for slot, value in zip(self.layer.slots, self.layer.resting, strict=True):
+        for slot, value in zip(self.layer.slots, self.layer.weights.resting, strict=True):
             if slot.name in torch_private.unsaved_buffers(self.layer.parts[slot.part]):
                 continue
             for path, item in objects.walk(value):
@@ -121,7 +130,7 @@ def _bits(tensor: Tensor) -> Tensor:
     return flat.view(torch.uint8)
 
 
-def _same(ours: Any, theirs: Any) -> bool:
+def same(ours: Any, theirs: Any) -> bool:
     first, second = layout.data_tensors(ours), layout.data_tensors(theirs)
     plain = list(first) == [()]  # then its class may be Parameter, which is of no account
     if _forms(first) != _forms(second):

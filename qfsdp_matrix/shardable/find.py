@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 
 from . import layout, libraries, objects, torch_private
 from .torch_private import BUFFERS, PARAMETERS
@@ -33,15 +34,21 @@ class Found:
 
     label: str
     parts: dict[str, nn.Module]
+    # For a layer that is packed again: the slots that it was prepared with.
+    only: list[Slot] | None = None
 
     def values(self) -> dict[Slot, Any]:
         """Everything that is to be carried: all but the bias and what is trained."""
         found = {}
         for path, part in sorted(self.parts.items()):
+            if not path and _quantized_chains(part) and not _holds_codes(part):
+                continue  # its own tensors are ordinary floats, which may yet get adapters
             for (name, table), value in sorted(_held(part).items(), key=lambda item: item[0][0]):
                 trained = any(tensor.requires_grad for tensor in objects.tensors(value))
-                if not trained and (name, table) != ("bias", PARAMETERS):
-                    found[Slot(path, name, table)] = value
+                slot = Slot(path, name, table)
+                wanted = slot in self.only if self.only else (name, table) != ("bias", PARAMETERS)
+                if wanted and not trained:
+                    found[slot] = value
         return found
 
     def settings(self) -> dict[str, Any]:
@@ -63,11 +70,22 @@ def layers(model: nn.Module, prepared: Iterable[nn.Module]) -> list[Found]:
     found, taken = [], set(prepared)
     for path, module in model.named_modules():
         if module not in taken and _is_layer(module):
-            label = f"{path or 'the model'} ({type(module).__name__})"
-            found.append(Found(label, dict(_parts(module, "", parents))))
-            _check(found[-1])
+            parts = dict(_parts(module, "", parents)) | _quantized_chains(module)
+            found.append(Found(_label(path, module), parts))
+            check(found[-1])
             taken.update(found[-1].parts.values())
     return found
+
+
+def first_unprepared(model: nn.Module, prepared: Iterable[nn.Module]) -> str | None:
+    """The label of a quantized layer that is not among `prepared`."""
+    taken = set(prepared)
+    left = (_label(p, m) for p, m in model.named_modules() if m not in taken and _is_layer(m))
+    return next(left, None)
+
+
+def _label(path: str, module: nn.Module) -> str:
+    return f"{path or 'the model'} ({type(module).__name__})"
 
 
 def _held(module: nn.Module) -> dict[tuple[str, str | None], Any]:
@@ -115,7 +133,31 @@ def _is_quantized(tensor: Tensor) -> bool:
     return torch_private.is_wrapper(tensor) or len(objects.tensors(tensor)) > 1
 
 
+def is_codes(tensor: Tensor) -> bool:
+    """For a parameter: whether it is a quantized weight."""
+    return _is_quantized(tensor) or _may_be_codes(tensor)
+
+
+def _quantized_chains(module: nn.Module) -> dict[str, nn.Module]:
+    """The submodules through which a parametrization dequantizes the module's tensors, by path.
+
+    Only the first step of each chain is the library's. peft adds its own for the time of a call.
+    """
+    found: dict[str, nn.Module] = {}
+    if parametrize.is_parametrized(module):
+        chains: Any = module.parametrizations
+        for name, chain in chains.items():
+            if any(map(is_codes, chain.parameters(recurse=False))):
+                path = f"parametrizations.{name}"
+                found |= {"parametrizations": chains, path: chain, f"{path}.0": chain[0]}
+    return found
+
+
 def _is_layer(module: nn.Module) -> bool:
+    return bool(_quantized_chains(module)) or _holds_codes(module)
+
+
+def _holds_codes(module: nn.Module) -> bool:
     if libraries.is_quantized_layer(module):
         return True
     own = {
@@ -170,28 +212,35 @@ def _parts(
             yield from _parts(child, objects.dotted((path, name)), parents)
 
 
-def _check(layer: Found) -> None:
+def check(layer: Found, frozen: Any = ()) -> None:
+    """Raise if the layer cannot be carried, or if anything inside `frozen` is to be trained."""
+
     def refuse(reason: str) -> NoReturn:
         raise NotImplementedError(
             f"Preparing {layer.label} for sharding is not supported: {reason}."
         )
 
     module = layer.parts[""]
-    held = _held(module)
-    inside = objects.tensors(list(held.values()))
+    held = [entry for part in layer.parts.values() for entry in _held(part).items()]
+    inside = objects.tensors([value for _, value in held])
     if torch_private.is_sharded(module):
         refuse("FSDP has sharded it already. Call prepare_ first, and shard afterwards")
     if any(isinstance(tensor, DTensor) for tensor in inside):
         refuse("it is split by tensor parallel. Leave it whole, and shard it with FSDP alone")
     if reason := libraries.why_not_ready(module):
         refuse(reason)
-    for (name, _), value in held.items():
-        quantized = isinstance(value, Tensor) and (_is_quantized(value) or _may_be_codes(value))
+    for (name, _), value in held:
+        quantized = isinstance(value, Tensor) and is_codes(value)
         if quantized and any(tensor.requires_grad for tensor in objects.tensors(value)):
             refuse(
                 f"its quantized {name} is trainable. Freeze it with requires_grad_(False), and "
                 "train adapters beside it"
             )
+    if any(tensor.requires_grad for tensor in objects.tensors(frozen)):
+        refuse(
+            "one of its tensors was made trainable after prepare_. Set requires_grad before that, "
+            "or freeze it again"
+        )
     container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
     if container or getattr(module.forward, "__func__", None) is nn.Module.forward:
         refuse("it is a container. Move its tensors into the layer whose forward uses them")
@@ -215,3 +264,9 @@ def _check_tensors(layer: Found, refuse: Callable[[str], NoReturn]) -> None:
         objects.Copy(values, objects.holders(values), lambda tensor: torch.empty(0))
     except TypeError as error:
         refuse(f"an object that holds its tensors cannot be copied ({error}). Use a plain class")
+
+
+def is_fused_experts(module: nn.Module, tensor: Tensor) -> bool:
+    """Whether `tensor`, a parameter of `module`, holds the float weights of all of its experts."""
+    of_experts = "expert" in type(module).__name__.lower() or hasattr(module, "num_experts")
+    return of_experts and tensor.ndim == 3 and _is_float(tensor) and not _is_quantized(tensor)

@@ -3,18 +3,18 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from . import torch_private
+from . import torch_private, units
 from .find import CHILD
 from .layer import Layer, layers_of
+from .ranks import Ranks, is_rank_0
 
 _MARK = "layer"
 
@@ -26,19 +26,7 @@ class Gathered(NamedTuple):
     layers: dict[str, Layer]
 
 
-def is_rank_0() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
-
-
-def from_rank_0(value: Any) -> Any:
-    box = [value]
-    if dist.is_initialized():
-        dist.broadcast_object_list(box, src=0)
-    return box[0]
-
-
 def gather(model: nn.Module) -> Gathered:
-    _check_whole_model(model)
     # id -> (value, its copy), so that what is tied is gathered once, and stays tied.
     taken: dict[int, tuple[Any, Any]] = {}
 
@@ -77,7 +65,7 @@ class _Coming(NamedTuple):
     dtype: torch.dtype
 
 
-def scatter_(model: nn.Module, state: dict[str, Any]) -> None:
+def scatter_(model: nn.Module, state: dict[str, Any], ranks: Ranks) -> None:
     """Load rank 0's `state`, which is whole and has the prepared model's keys."""
     coming = {
         key: _Coming(key, tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
@@ -89,7 +77,7 @@ def scatter_(model: nn.Module, state: dict[str, Any]) -> None:
         for key, value in entries.items():
             name = key.removeprefix(prefix)
             if isinstance(value, _Coming) and name.partition(".")[0] not in children:
-                whole = _broadcast(state.get(value.key), value)
+                whole = ranks.broadcast(state.get(value.key), value.shape, value.dtype)
                 target = vars(module)[torch_private.PARAMETERS].get(name)
                 if isinstance(target, DTensor):
                     mesh, placements = target.device_mesh, target.placements
@@ -99,43 +87,14 @@ def scatter_(model: nn.Module, state: dict[str, Any]) -> None:
     with _fsdp1_full_state(model), contextlib.ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_load_state_dict_pre_hook(receive))
-        model.load_state_dict(from_rank_0(coming))
-
-
-def _check_whole_model(model: nn.Module) -> None:
-    for layer in layers_of(model):
-        layer.check_not_replaced()
-    wrapped = torch_private.is_sharded(model) and not isinstance(model, fsdp.FSDPModule)
-    inside = wrapped and not isinstance(model, FullyShardedDataParallel)
-    if inside and not any(isinstance(p, DTensor) for p in model.parameters()):
-        raise NotImplementedError(
-            "Gathering a module from inside an FSDP unit is not supported. Pass the model that "
-            "FullyShardedDataParallel returned."
-        )
+        model.load_state_dict(ranks.share(coming))
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    whole = tensor.detach()
-    if isinstance(whole, DTensor) and not whole.is_meta:
-        # An offloaded shard has to be on the mesh's device to be gathered.
-        whole = cast(DTensor, whole.to(whole.device_mesh.device_type)).full_tensor()
+    whole = units.full_tensor(tensor)
     if not is_rank_0():
         return torch.empty(0, dtype=whole.dtype, device="meta" if whole.is_meta else "cpu")
     return whole if whole.is_meta else whole.to("cpu", copy=True)
-
-
-def _broadcast(tensor: Tensor | None, coming: _Coming) -> Tensor:
-    if tensor is not None and not dist.is_initialized():
-        return tensor
-    device = torch.device("cpu")
-    if "cpu:" not in dist.get_backend_config():
-        device = torch.accelerator.current_accelerator() or device
-    whole = torch.empty(coming.shape, dtype=coming.dtype, device=device)
-    if tensor is not None:
-        whole.copy_(tensor)
-    if whole.numel():
-        dist.broadcast(whole.view(-1).view(torch.uint8), src=0)  # gloo lacks some dtypes
-    return whole
 
 
 @contextlib.contextmanager

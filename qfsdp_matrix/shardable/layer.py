@@ -1,207 +1,159 @@
-"""A prepared layer: its bytes as one plain parameter, and the library's objects over them.
+"""A prepared layer: takes its tensors out of its tables, and stands around each of its calls."""
 
-Each call gets new objects, which view the bytes that FSDP has gathered. Autograd may keep those:
-FSDP frees the memory under them after the forward, and gathers into it again for the backward.
-"""
-
-import contextlib
 import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 
-from . import libraries, objects, torch_private
-from .absent import Absent
+from . import adapters, attributes, libraries
+from .carrier import Carrier
+from .changes import Changes
 from .find import CHILD, Found
 from .guard import Guard
 from .layout import Form, Layout
-from .saving import LibraryWays, check_entry
-
-# What vectorized kernels assume of an address, and what FSDP1 gives with use_orig_params=True.
-_KERNEL_ALIGNMENT = 16
-
-
-class Carrier(nn.Module):
-    """Holds a layer's bytes. The layer runs inside its forward, so it can be an FSDP unit."""
-
-    def __init__(self, layer: "Layer", packed: nn.Parameter) -> None:
-        super().__init__()
-        self.layer = layer
-        self.register_parameter(layer.layout.name, packed)
-        self.register_load_state_dict_pre_hook(check_entry)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.layer.run(args, kwargs)
-
-    def extra_repr(self) -> str:
-        return f"{self.layer.layout.size} bytes"
+from .location import Location
+from .saving import LibraryWays
+from .torch_private import MODULES, write_count
+from .views import Views
+from .weights import Weights
 
 
 class Layer:
-    """Takes a layer's tensors out of its tables, and puts views of its bytes there for a call."""
-
     def __init__(
-        self, found: Found, layout: Layout, forms: dict[int, Form], packed: nn.Parameter
+        self, found: Found, layout: Layout, forms: dict[int, Form], packed: Tensor, is_tied: bool
     ) -> None:
-        self.label, self.parts, self.layout = found.label, found.parts, layout
+        self.label, self.parts = found.label, found.parts
         self.module = module = found.parts[""]
-        self.carrier = Carrier(self, packed).train(module.training)
-        self.verified = False
         values = found.values()
         self.slots = list(values)
-        originals = list(values.values())
-        self.resting: list[Any] = objects.Copy(
-            originals,
-            objects.holders(originals),
-            lambda tensor: Absent(forms[id(tensor)]).bind(self.label, self.device),
-        ).value
-        self._holders = objects.holders(self.resting)
+        self.parameter_count = libraries.parameter_count(values)
+        self.carrier = Carrier(self).train(module.training)
+        self.weights = Weights(self.label, Location(self.carrier, layout))
+        self.changes = Changes(self, is_tied)
+        self.guard = Guard(self.label, module)
         self.ways = LibraryWays(self.label, self.parts, self.slots)
-        # What was shown before each call or backward in progress.
-        self._hidden: list[list[Any]] = []
-        self._shown = self.resting
-        self._show(self.resting)
+        self._is_parametrized = parametrize.is_parametrized(module)
+        self._may_need_workaround = self._is_parametrized or libraries.casts_its_bias(module)
+        self._own_forward: Callable[..., Any] | None = vars(module).get("forward")
 
+        for path, part in self.parts.items():
+            vars(part)["extra_repr"] = partial(_extra_repr, part.extra_repr)
+            indices = {slot.name: i for i, slot in enumerate(self.slots) if slot.part == path}
+            if indices:
+                attributes.route_(part, self, indices)
+        self.hold(layout, packed, list(values.values()), forms)
         module.add_module(CHILD, self.carrier)
-        self._forward: Callable[..., Any] | None = vars(module).get("forward")
         vars(module)["forward"] = self.forward
         vars(module)["register_parameter"] = self.register_parameter
-        for part in self.parts.values():
-            vars(part)["extra_repr"] = partial(_extra_repr, part.extra_repr)
-        if torch_private.has_forward_hooks(module):  # the library's, which may use its tensors
-            module.register_forward_pre_hook(self.before_hooks, prepend=True)
-            module.register_forward_hook(self.after_hooks, always_call=True)
+
+    def hold(
+        self, layout: Layout, packed: Tensor, values: list[Any], forms: dict[int, Form]
+    ) -> None:
+        """From now on `packed` has the bytes of `values`, and the layer's tables have nothing."""
+        for slot in self.slots:
+            own = vars(self.parts[slot.part])
+            own.pop(slot.name, None)
+            if slot.table:
+                # torch passes over a None, and it shows modelopt that the name is still torch's.
+                # `update` avoids the __setitem__ of modelopt's table, which would quantize.
+                own[slot.table].update({slot.name: None})
+        self.weights.location.layout = layout
+        self.weights.rest(values, forms)
+        setattr(self.carrier, layout.name, packed)
+
+    @property
+    def layout(self) -> Layout:
+        return self.weights.location.layout
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.weights.location.is_sharded
 
     def packed(self) -> Tensor:
-        """The parameter as FSDP has it now: whole, sharded, or a view of a flat parameter."""
-        packed: Tensor = getattr(self.carrier, self.layout.name)
-        return packed
+        return self.weights.location.packed()
 
-    def device(self) -> torch.device:
-        return self.packed().device
+    def modules(self) -> list[nn.Module]:
+        return [self.carrier, *self.parts.values()]
 
-    # Compiled code cannot follow objects that are made anew for each call.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def distrust(self) -> None:
+        """The bytes may change now, so forget all that was learnt from them."""
+        self.weights.location.distrust()
+        self.guard.drop_caches()
+        libraries.drop_caches_(self.module)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Not self.carrier, which FSDP1 may have wrapped.
-        return vars(self.module)[torch_private.MODULES][CHILD](*args, **kwargs)
+        child = self.module.__dict__[MODULES][CHILD]
+        if type(child) is Carrier:
+            return self.run(*args, **kwargs)
+        return child(*args, **kwargs)  # either generation has made it a unit of its own
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(argument, DTensor) for argument in args):
-            raise self._no_tensor_parallel()
-        forward = self._forward or partial(type(self.module).forward, self.module)
-        made = self._over_gathered()
-        values = made.value
-        since = torch_private.next_autograd_number()
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """On a GPU the host's time is often the whole cost, so every line here counts."""
+        module, weights = self.module, self.weights
+        forward = self._own_forward or partial(type(module).forward, module)
+        workaround = self._workaround(args) if self._may_need_workaround else None
+        if is_dynamo_compiling():
+            if workaround or not weights.are_real_when_compiled():
+                return self._run_uncompiled(*args, **kwargs)
+            return forward(*args, **kwargs)
+        if workaround:
+            forward = workaround(module)(forward)
+        if args and type(args[0]) is DTensor:
+            raise self.no_tensor_parallel()
+
+        views = weights.refresh()
+        # Most calls follow one another with nobody touching the weights, and can skip this.
+        is_checked = weights.were_read or weights.location.is_sharded
+        if views is None or (is_checked and not views.is_intact()):
+            views = self._renewed_views()
+        weights.were_read = False
+        writes = write_count(views.all_bytes)
+        weights.calls.append(None)
         try:
-            with self._showing(values), libraries.bias_shielded(self.module):
-                guard = Guard(self.label, self.parts, self.slots, made)
-                output = forward(*args, **kwargs)
-                guard.check((args, kwargs, output))
+            output = forward(*args, **kwargs)
         except RuntimeError as error:
             self._explain_mixed_precision(error, args)
             raise
-        outputs = [item for item in torch_private.leaves(output) if isinstance(item, Tensor)]
-        # Such a node may have kept the layer in place of its tensors.
-        for node in torch_private.python_nodes(outputs, since):
-            torch_private.around_backward(node, partial(self._showing, values))
+        finally:
+            weights.calls.pop()
+        if write_count(views.all_bytes) != writes:
+            raise self.guard.refusal("rewrites one of its frozen tensors")
+        if not views.is_intact():
+            weights.were_read = True  # so the next call takes the change up
+            # Unless it was checked, someone may have changed a weight that they had kept.
+            if is_checked and not views.were_only_moved():
+                raise self.guard.refusal("rewrites one of its frozen tensors")
+        if self.guard.assigned:
+            self.guard.inspect(views, (args, kwargs, output))
+        if views.is_a_copy:
+            weights.release()
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def before_hooks(self, module: nn.Module, args: Any) -> None:
-        self._push(self._over_gathered().value)
+    def _run_uncompiled(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def after_hooks(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._hidden:  # or else `before_hooks` raised
-            self._pop()
+    def _workaround(self, args: tuple[Any, ...]) -> Callable[[Any], Any] | None:
+        """What this call has to run inside, if it would otherwise go wrong with no error."""
+        if self._is_parametrized:
+            return adapters.applied_once if adapters.are_on_parameters(self.module) else None
+        if self.is_sharded and libraries.would_cast(self.module, args):
+            return libraries.bias_shielded
+        return None
 
-    def register_parameter(self, name: str, parameter: nn.Parameter | None) -> None:
-        if name.startswith(f"{CHILD}."):  # ColwiseParallel, splitting the bytes as if by rows
-            raise self._no_tensor_parallel()
-        type(self.module).register_parameter(self.module, name, parameter)
-
-    def over(self, locate: Callable[[int], tuple[UntypedStorage, int]]) -> objects.Copy:
-        """The library's objects, given each region's storage and the byte where it starts."""
-        device = locate(0)[0].device
-
-        def make(absent: Absent) -> Tensor:
-            form = absent.stands_for()
-            return (
-                form.as_wrapper(device) if form.region is None else form.over(*locate(form.region))
-            )
-
-        with _outside_inference_mode():
-            return objects.Copy(self.resting, self._holders, make)
-
-    def _over_gathered(self) -> objects.Copy:
-        self.check_not_replaced()
-        packed = self._whole()
-        if packed.data_ptr() % _KERNEL_ALIGNMENT:
-            warnings.warn(
-                "FSDP1 has put a prepared layer's bytes at an unaligned address, so each call "
-                "copies them and keeps the copy until its backward. Pass use_orig_params=True to "
-                "save that memory.",
-                stacklevel=1,
-            )
-            packed = packed.detach().clone()
-        storage, start = packed.untyped_storage(), int(packed.storage_offset()) * packed.itemsize
-        return self.over(lambda region: (storage, start + self.layout.regions[region].start))
-
-    def _whole(self) -> Tensor:
-        packed = self.packed()
-        self.check_dtype(packed)
-        size = self.layout.size
-        if (
-            isinstance(packed, DTensor)
-            or packed.nbytes != size
-            or packed.untyped_storage().nbytes() < size
-        ):
-            raise NotImplementedError(
-                f"Calling {self.label} while its bytes are sharded is not supported. Call the FSDP "
-                "module that holds this layer, so that it gathers them first."
-            )
-        # Reading from a GPU makes the host wait, so there it is done once, and after each load.
-        if packed.is_cpu or not (self.verified or packed.is_meta):
-            self.check_header(packed)
-        return packed
-
-    def check_dtype(self, packed: Tensor) -> None:
-        if packed.dtype != self.layout.dtype:
-            raise NotImplementedError(
-                f"Casting the bytes of {self.label} from {self.layout.dtype} to {packed.dtype} is "
-                "not supported: it destroys them. Cast the model before prepare_. For FSDP1 mixed "
-                "precision, pass its param_dtype to prepare_ as storage_dtype, and wrap the model "
-                "with shardable.wrap_policy."
-            )
-
-    def check_header(self, packed: Tensor) -> None:
-        if not self.layout.heads(packed):
-            raise NotImplementedError(
-                f"The sharded parameter of {self.label} no longer holds its bytes. Casting, "
-                "training or initializing it is not supported, and after to_empty it needs a "
-                "checkpoint. Load one. If FSDP1 mixed precision is on, wrap the model with "
-                "shardable.wrap_policy, which keeps the bytes apart from what is cast."
-            )
-        self.verified = True
-
-    def check_not_replaced(self) -> None:
-        if self._hidden:
-            return
-        for slot, value in zip(self.slots, self.resting, strict=True):
-            attributes = vars(self.parts[slot.part])
-            registered = slot.table and attributes[slot.table].get(slot.name) is not None
-            if registered or attributes.get(slot.name) is not value:
-                raise NotImplementedError(
-                    f"Replacing {objects.dotted(slot[:2])} of {self.label} is not supported once "
-                    "it is prepared for sharding. Tie or replace weights before prepare_, or load "
-                    "new ones with shardable.load_full_state_dict_."
-                )
+    def _renewed_views(self) -> Views:
+        self.changes.keep()
+        if self.is_sharded:
+            self.weights.release()  # as for a float model, a change to a gathered weight is lost
+        if (views := self.weights.refresh()) is None:
+            raise NotImplementedError(self.weights.problem())
+        return views
 
     def _explain_mixed_precision(self, error: RuntimeError, args: tuple[Any, ...]) -> None:
         """A policy casts the inputs, but a weight in bytes keeps the dtype it was quantized in."""
@@ -214,48 +166,20 @@ class Layer:
                 f"before quantizing it, or run it under torch.autocast. The library said: {error}"
             ) from error
 
-    def _no_tensor_parallel(self) -> NotImplementedError:
+    def register_parameter(self, name: str, parameter: nn.Parameter | None) -> None:
+        if name.startswith(f"{CHILD}."):  # ColwiseParallel, splitting the bytes as if by rows
+            raise self.no_tensor_parallel()
+        type(self.module).register_parameter(self.module, name, parameter)
+
+    def no_tensor_parallel(self) -> NotImplementedError:
         return NotImplementedError(
             f"Tensor parallel is not supported on {self.label}, which is prepared for sharding. "
             "Leave it out of the plan, and shard it with FSDP alone."
         )
 
-    @contextlib.contextmanager
-    def _showing(self, values: list[Any]) -> Iterator[None]:
-        self._push(values)
-        try:
-            yield
-        finally:
-            self._pop()
-
-    def _push(self, values: list[Any]) -> None:
-        self._hidden.append(self._shown)
-        self._show(values)
-
-    def _pop(self) -> None:
-        self._show(self._hidden.pop())
-
-    def _show(self, values: list[Any]) -> None:
-        """Real tensors go where the library had them. Absent ones go where FSDP does not look."""
-        for slot, value in zip(self.slots, values, strict=True):
-            attributes = vars(self.parts[slot.part])
-            if slot.table is None or values is self.resting:
-                attributes[slot.name] = value
-            else:
-                attributes.pop(slot.name, None)
-            if slot.table:
-                # torch passes over a None, and it shows modelopt that the name is still torch's.
-                # `update` avoids the __setitem__ of modelopt's table, which would quantize.
-                attributes[slot.table].update(
-                    {slot.name: None if values is self.resting else value}
-                )
-        self._shown = values
-
-
-def _outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
-    """The library's own tensors were made outside it, and only such tensors count their writes."""
-    inside = torch.is_inference_mode_enabled()
-    return torch.inference_mode(False) if inside else contextlib.nullcontext()
+    def __getstate__(self) -> dict[str, Any]:
+        self.changes.keep()
+        return vars(self)
 
 
 def _extra_repr(original: Callable[[], str]) -> str:

@@ -7,7 +7,7 @@ import enum
 import hashlib
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,6 +22,9 @@ VERSION = 1
 HEADER_BYTES = ALIGNMENT = 64
 # A signalling NaN of each float dtype. A cast to a wider dtype and back changes only such values.
 _CANARIES = struct.pack("<HHIQ", 0x7F81, 0x7C01, 0x7F800001, 0x7FF0000000000001)
+_CANARIES_START = HEADER_BYTES - len(_CANARIES)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DTYPES = (torch.uint8, *FLOATS)
 _IGNORED = libraries.INCIDENTAL | torch_private.MARKS
 
 
@@ -36,10 +39,11 @@ class Form(NamedTuple):
     region: int | None = None
     offset: int = 0
 
-    def over(self, storage: UntypedStorage, start: int) -> Tensor:
-        """The tensor, given the byte of `storage` at which its region starts."""
-        data = torch.empty(0, dtype=self.dtype, device=storage.device)
-        data.set_(storage, (start + self.offset) // self.dtype.itemsize, self.shape, self.stride)
+    def within(self, region: Tensor) -> Tensor:
+        """The tensor as a view of its region's bytes, with which it shares a count of writes."""
+        whole_elements = (len(region) - self.offset) // self.dtype.itemsize * self.dtype.itemsize
+        elements = region[self.offset : self.offset + whole_elements].view(self.dtype)
+        data = elements.as_strided(self.shape, self.stride).detach()
         return data if self.cls is Tensor else torch_private.make_subclass(self.cls, data)
 
     def as_wrapper(self, device: torch.device) -> Tensor:
@@ -53,21 +57,58 @@ class Layout:
     regions: tuple[range, ...]
     size: int
     dtype: torch.dtype
-    fingerprint: bytes
-
-    @property
-    def name(self) -> str:
-        """The parameter's. With the format in the key, no loader can take one for another."""
-        return f"v{VERSION}_{self.fingerprint[:8].hex()}"
+    # For each dtype that could have held the bytes.
+    fingerprints: dict[torch.dtype, bytes]
 
     @cached_property
-    def header(self) -> list[int]:
-        return list(b"qfsdp shardable" + bytes([VERSION]) + self.fingerprint + _CANARIES)
+    def name(self) -> str:
+        """The parameter's. With the format in the key, no loader can take one for another."""
+        return f"v{VERSION}_{self.fingerprints[self.dtype][:8].hex()}"
 
-    def heads(self, packed: Tensor) -> bool:
-        """Whether `packed` starts with this layout's header."""
-        start = packed.detach()[: HEADER_BYTES // packed.itemsize]
-        return bool(start.view(torch.uint8).tolist() == self.header)
+    @cached_property
+    def header(self) -> bytes:
+        return b"qfsdp shardable" + bytes([VERSION]) + self.fingerprints[self.dtype] + _CANARIES
+
+    def header_tensor(self) -> Tensor:
+        return torch.tensor(list(self.header), dtype=torch.uint8, device="cpu")
+
+    def check(self, packed: Tensor, label: str) -> None:
+        """Raise unless `packed`, which is whole, holds bytes of this layout."""
+        if packed.dtype != self.dtype:
+            raise NotImplementedError(self.cast_problem(packed.dtype).format(label))
+        if (header := header_of(packed)) != self.header:
+            raise NotImplementedError(self.header_problem(header).format(label))
+
+    # In these messages, {} stands for the layer.
+
+    def cast_problem(self, dtype: torch.dtype) -> str:
+        return (
+            f"Casting the bytes of {{}} from {self.dtype} to {dtype} is not supported: it destroys "
+            "them. Cast the model before prepare_. For FSDP1 mixed precision, pass its param_dtype "
+            "to prepare_ as storage_dtype, and wrap the model with shardable.wrap_policy."
+        )
+
+    def header_problem(self, header: bytes) -> str:
+        only_nans_changed = header[:_CANARIES_START] == self.header[:_CANARIES_START]
+        if only_nans_changed and self.dtype.itemsize == 2:
+            return (
+                "The sharded parameter of {} no longer holds its bytes: they are held as "
+                f"{self.dtype}, and the NaN patterns among them were rewritten. FSDP2 does that on "
+                "CUDA, and so does a cast. Holding them as 16-bit floats is not supported there. "
+                "For FSDP2, leave out for_fsdp1=True and use torch 2.13 or later. On an earlier "
+                "torch, pass storage_dtype=torch.float32 and give the policy no other param_dtype."
+            )
+        return (
+            "The sharded parameter of {} no longer holds its bytes. Casting, training or "
+            "initializing it is not supported, and after to_empty it needs a checkpoint. Load "
+            "one. If FSDP1 mixed precision is on, wrap the model with shardable.wrap_policy, "
+            "which keeps the bytes apart from what is cast."
+        )
+
+
+def header_of(packed: Tensor) -> bytes:
+    start = packed.detach().flatten()[: HEADER_BYTES // packed.itemsize]
+    return bytes(start.view(torch.uint8).tolist())
 
 
 class Extent(NamedTuple):
@@ -78,19 +119,35 @@ class Extent(NamedTuple):
     stop: int
 
 
+def storage(tensor: Tensor) -> UntypedStorage:
+    with torch_private.unintercepted():
+        return tensor.untyped_storage()
+
+
 def extent(tensor: Tensor) -> Extent:
     with torch_private.unintercepted():
         start = int(tensor.storage_offset()) * tensor.itemsize
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-        return Extent(torch_private.storage_identity(tensor), start, start + span * tensor.itemsize)
+        return Extent(
+            torch_private.identity(storage(tensor)), start, start + span * tensor.itemsize
+        )
+
+
+def bytes_over(storage: UntypedStorage, start: int, size: int) -> Tensor:
+    empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return empty.set_(storage, start, (size,), (1,))
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """`tensor`'s own memory, from its first element to its last."""
+    _, start, stop = extent(tensor)
+    return bytes_over(storage(tensor), start, stop - start)
 
 
 def plain(tensor: Tensor) -> Tensor:
     """`tensor`'s own memory, without its class."""
-    with torch_private.unintercepted():
-        bare = _form(tensor)._replace(cls=Tensor)
-        return bare.over(tensor.untyped_storage(), extent(tensor).start)
+    return form(tensor)._replace(cls=Tensor).within(bytes_of(tensor))
 
 
 def data_tensors(value: Any) -> dict[objects.Path, Tensor]:
@@ -124,11 +181,11 @@ def describe(value: Any) -> Iterator[tuple[str, str]]:
         yield objects.dotted(path), text
 
 
-def pack(
-    values: Any, settings: Any, dtype: torch.dtype, device: torch.device
+def join(
+    values: Any, settings: Any, dtype: torch.dtype, zeros: Callable[[int], Tensor]
 ) -> tuple[Layout, dict[int, Form], Tensor]:
     """Join the tensors inside `values`. Gives the layout, each one's form by id, and the bytes."""
-    forms = {id(tensor): _form(tensor) for tensor in objects.tensors(values)}
+    forms = {id(tensor): form(tensor) for tensor in objects.tensors(values)}
     found = data_tensors(values)
     regions, sources, end = [], [], HEADER_BYTES
     for index, aliases in enumerate(_overlapping(list(found.values()))):
@@ -139,27 +196,29 @@ def pack(
             offset = extent(tensor).start - start
             forms[id(tensor)] = forms[id(tensor)]._replace(region=index, offset=offset)
         regions.append(range(end, end + size))
-        source = Form(Tensor, torch.uint8, (size,), (1,))
-        sources.append(source.over(plain(aliases[0]).untyped_storage(), start))
+        sources.append(bytes_over(storage(aliases[0]), start, size))
         end += -(-size // ALIGNMENT) * ALIGNMENT
 
     places = []
     for path, tensor in found.items():
-        form = forms[id(tensor)]
+        place = forms[id(tensor)]
         # The stride of a dimension of one element is arbitrary.
-        stride = [s if n > 1 else 0 for n, s in zip(form.shape, form.stride, strict=True)]
-        places.append([objects.dotted(path), form.region, form.offset, stride])
-    text = json.dumps([str(dtype), list(describe(values)), list(describe(settings)), places])
-    layout = Layout(tuple(regions), end, dtype, hashlib.sha256(text.encode()).digest())
+        stride = [s if n > 1 else 0 for n, s in zip(place.shape, place.stride, strict=True)]
+        places.append([objects.dotted(path), place.region, place.offset, stride])
+    text = [list(describe(values)), list(describe(settings)), places]
+    fingerprints = {
+        each: hashlib.sha256(json.dumps([str(each), *text]).encode()).digest() for each in DTYPES
+    }
+    layout = Layout(tuple(regions), end, dtype, fingerprints)
 
-    packed = torch.zeros(end, dtype=torch.uint8, device=device)
-    packed[:HEADER_BYTES] = torch.tensor(layout.header, dtype=torch.uint8, device=device)
+    packed = zeros(end)
+    packed[:HEADER_BYTES] = layout.header_tensor()
     for region, data in zip(regions, sources, strict=True):
         packed[region.start : region.stop].copy_(data)
     return layout, forms, packed.view(dtype)
 
 
-def _form(tensor: Tensor) -> Form:
+def form(tensor: Tensor) -> Form:
     with torch_private.unintercepted():
         return Form(type(tensor), tensor.dtype, tuple(tensor.shape), Tensor.stride(tensor))
 

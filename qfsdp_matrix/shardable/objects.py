@@ -4,6 +4,7 @@ import copy
 import enum
 import functools
 import logging
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -100,15 +101,35 @@ class Copy:
     def __init__(self, value: Any, holders: list[Any], make: Callable[[Any], Tensor]) -> None:
         self._holders, self._make = set(map(id, holders)), make
         self._made: dict[int, Any] = {}
-        self._links: list[tuple[Any, Any, Any]] = []
+        # Each place where the copy holds a tensor or something on the way to one: the function
+        # that reads it, what is read from, the name or key, and what should be found.
+        self._links: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] = []
+        # Each object's attributes beside those of its copy.
+        self._pairs: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self.tensors: list[Tensor] = []
-        self.value = self._copy(value) if id(value) in self._holders else value
+        self.value = self._copy(value) if id(value) in self._holders else copy.copy(value)
 
     def is_intact(self) -> bool:
+        """Whether each of the copy's tensors is still in its place."""
+        try:
+            for read, twin, key, item in self._links:
+                if read(twin, key) is not item:
+                    return False
+        except (AttributeError, LookupError):
+            return False
+        return True
+
+    def holds_all(self) -> bool:
         """Whether the copy still holds all the tensors that it was given, wherever they are now."""
-        if all(contents(twin).get(key) is new for twin, key, new in self._links):
-            return True
         return set(map(id, tensors(self.value))).issuperset(map(id, self.tensors))
+
+    def share_settings(self, to_copy: bool) -> None:
+        """Give the copy the original's numbers, flags and names as they are now, or the reverse."""
+        for original, twin in self._pairs:
+            source, target = (original, twin) if to_copy else (twin, original)
+            for name, value in source.items():
+                if type(value) in _SIMPLE and type(target.get(name)) in _SIMPLE:
+                    target[name] = value
 
     def _copy(self, value: Any) -> Any:
         if id(value) in self._made:
@@ -128,11 +149,16 @@ class Copy:
         self._made[id(value)] = twin
         cls = type(twin)
         slots = _slots(cls)
-        table = twin if isinstance(twin, dict | list) else getattr(twin, "__dict__", {})
+        table: Any = twin if isinstance(twin, dict | list) else getattr(twin, "__dict__", {})
+        if not isinstance(twin, list):
+            self._pairs.append(
+                (value if isinstance(twin, dict) else getattr(value, "__dict__", {}), table)
+            )
+        read: Any = operator.getitem if table is twin else getattr
         for key, item in contents(value).items():
             if id(item) in self._holders:
                 item = self._copy(item)
-                self._links.append((twin, key, item))
+                self._links.append((read, twin, key, item))
             if key in slots:
                 slots[key].__set__(twin, item)
             else:

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from . import objects, torch_private
+from . import attributes as routing
+from . import layout, objects, torch_private
 from .find import Slot
 from .torch_private import BUFFERS, LOAD, MODULES, PARAMETERS, SAVE
 
@@ -50,7 +51,7 @@ class LibraryWays:
 
         `others` has whole values for the entries that are not carried, such as the bias.
         """
-        before = {path: dict(vars(part)) for path, part in self._parts.items()}
+        before = {path: (type(part), dict(vars(part))) for path, part in self._parts.items()}
         try:
             for path in self._parts:
                 self._restore(path, values, others)
@@ -58,12 +59,22 @@ class LibraryWays:
         finally:
             for path, part in self._parts.items():
                 vars(part).clear()
-                vars(part).update(before[path])
+                part.__class__, attributes = before[path]
+                vars(part).update(attributes)
+
+    def values(self) -> list[Any]:
+        """What the slots hold, inside `restored`."""
+        found = []
+        for slot in self._slots:
+            attributes = vars(self._parts[slot.part])
+            found.append((attributes[slot.table] if slot.table else attributes).get(slot.name))
+        return found
 
     def _restore(self, path: str, values: list[Any], others: dict[str, Any]) -> None:
         attributes = vars(self._parts[path])
+        self._parts[path].__class__ = routing.library_class(self._parts[path])
         tables = {table: dict(attributes[table]) for table in (PARAMETERS, BUFFERS)}
-        for name in _METHODS:
+        for name in (*_METHODS, routing.LINK):
             attributes.pop(name, None)
         for key, value in others.items():
             part, _, name = key.rpartition(".")
@@ -72,7 +83,6 @@ class LibraryWays:
                 tables[BUFFERS if name in tables[BUFFERS] else PARAMETERS][name] = value
         for slot, value in zip(self._slots, values, strict=True):
             if slot.part == path:
-                del attributes[slot.name]
                 (tables[slot.table] if slot.table else attributes)[slot.name] = value
         attributes.update(tables | self._aside[path])
 
@@ -96,16 +106,20 @@ def check_entry(carrier: Any, state: dict[str, Any], prefix: str, *rest: Any) ->
     An error that is listed, and not raised, lets FSDP1 put its parameters back first.
     """
     layer, errors = carrier.layer, rest[-1]
-    layout, layer.verified = layer.layout, False
+    expected = layer.layout
     for key in [key for key in state if key.startswith(prefix)]:
         value = state[key]
-        if key != prefix + layout.name:
-            problem = f"is of another format, layout or version than {layout.name}"
+        if key != prefix + expected.name:
+            problem = f"is of another format, layout or version than {expected.name}"
         elif not isinstance(value, Tensor):
             continue
-        elif value.dtype != layout.dtype:
-            problem = f"was cast from {layout.dtype} to {value.dtype}"
-        elif isinstance(value, DTensor) or value.is_meta or layout.heads(value.flatten()):
+        elif value.dtype != expected.dtype:
+            problem = f"was cast from {expected.dtype} to {value.dtype}"
+        elif (
+            isinstance(value, DTensor)
+            or value.is_meta
+            or layout.header_of(value) == expected.header
+        ):
             continue
         else:
             problem = "does not start with this layer's header"

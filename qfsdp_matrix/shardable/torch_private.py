@@ -3,20 +3,22 @@
 Tested on torch 2.13. After a torch upgrade, look here first.
 """
 
-import weakref
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.distributed.fsdp._flat_param import FlatParameter
+from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
 T = TypeVar("T", bound=Tensor)
 
 # Inside it, a library's subclass cannot answer in place of the tensor.
 unintercepted: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 
 # The entries of a module's __dict__ that hold what it has registered.
@@ -29,11 +31,13 @@ STATE_HOOKS = (
 )
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # Marks that torch leaves on tensors and modules, which say nothing of a format.
-MARKS = frozenset({"_is_param", "_is_buffer", "persistent"})
+PARAMETER_MARK = "_is_param"
+MARKS = frozenset({PARAMETER_MARK, "_is_buffer", "persistent"})
 
 SAVE, LOAD = "_save_to_state_dict", "_load_from_state_dict"
 EXTRA_STATE = "_extra_state"
-COMPILED_PREFIX = "_orig_mod."
+# Under these names torch.compile, FSDP1 and activation checkpointing hold what they wrap.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 save_plainly: Callable[..., None] = nn.Module._save_to_state_dict
 load_plainly: Callable[..., None] = nn.Module._load_from_state_dict
 
@@ -59,22 +63,14 @@ def is_wrapper(tensor: Tensor) -> bool:
         return True
 
 
-def storage_identity(tensor: Tensor) -> int:
-    """Equal for tensors that share memory. Unlike an address, it works on the meta device."""
-    return int(tensor.untyped_storage()._cdata)
-
-
-def write_count(tensor: Tensor) -> int:
-    return tensor._version
+def identity(storage: UntypedStorage) -> int:
+    """Unlike an address, it outlasts a resize, and works on the meta device."""
+    return int(storage._cdata)
 
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether either generation of FSDP has taken charge of `module`."""
     return bool(vars(module).get("_is_fsdp_managed_module"))
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
@@ -88,31 +84,26 @@ def take_state_hooks(module: nn.Module) -> dict[str, Any]:
     return taken
 
 
-def next_autograd_number() -> int:
-    return int(torch.autograd._get_sequence_nr())
+def uncache_parametrizations(module: Any) -> None:
+    for name in module.parametrizations:
+        parametrize._cache.pop((id(module), name), None)
 
 
-def python_nodes(outputs: Iterable[Tensor], since: int) -> Iterator[Any]:
-    """The nodes behind `outputs` whose backward is Python, from autograd's number `since` on."""
-    until, seen = next_autograd_number(), set()
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen or not since <= node._sequence_nr() < until:
-            continue
-        seen.add(node)
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            yield node
-        pending += (following for following, _ in node.next_functions)
+def flat_parameter_of(tensor: Tensor) -> Tensor | None:
+    """The flat parameter of FSDP1 that `tensor` is a view of, if it is one."""
+    return tensor._base if isinstance(tensor._base, FlatParameter) else None
 
 
-def around_backward(node: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
-    """Run a Python node's backward inside `context()`. Hooks could not clean up after an error."""
-    earlier, reference = vars(node).get("apply"), weakref.ref(node)  # a cycle would keep the graph
+def is_gathered(flat: Any) -> bool:
+    return bool(flat.shape == flat._unpadded_unsharded_size)
 
-    def apply(*gradients: Any) -> Any:
-        alive: Any = reference()
-        with context():
-            return earlier(*gradients) if earlier else type(alive).apply(alive, *gradients)
 
-    node.apply = apply
+def fsdp2_was_interrupted(module: Any) -> bool:
+    """Whether a unit is in the middle of a pass, or has a gather that nobody has waited for."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return any(g._all_gather_result is not None or g._training_state.name != "IDLE" for g in groups)
+
+
+def is_fsdp2_root(module: Any) -> bool:
+    return bool(module._get_fsdp_state()._is_root)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .libraries import is_a
+
 _CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 
 
@@ -56,7 +58,9 @@ def wrap_policy(
             frozen = Counter({k: n for k, n in votes.items() if k and not k.trained}) or votes
             kind = kinds[module] or (frozen.most_common(1)[0][0] if votes else None)
         for child in module.children():
-            divide(child, kind)
+            # peft reads these adapters without calling them, so they must stay in this unit.
+            if not is_a(module, "peft", "ParamWrapper") or child is module.base_layer:
+                divide(child, kind)
 
     divide(model, None)
 

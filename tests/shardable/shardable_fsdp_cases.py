@@ -1,5 +1,6 @@
 """Prepared models on real ranks: three of them, and then two that load what those saved."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -25,6 +26,10 @@ KINDS = (
     ("bitsandbytes/nf4_double_quant", "fsdp2"),
     ("torchao/nf4", "fsdp1"),
     ("ReadsInBackward", "fsdp2"),
+)
+STORED = (
+    *("bitsandbytes/int8", "bitsandbytes/nf4_double_quant", "hqq/int4", "native/int8"),
+    *("torchao/int8_weight_only", "torchao/nf4"),
 )
 NF4 = "bitsandbytes/nf4"
 
@@ -133,6 +138,109 @@ def sharded_layers_are_refused(generation, folder):
         output_and_gradient(whole, batch())
 
 
+READS = (
+    lambda module: module.weight + 1,
+    lambda module: module.weight.data.clone(),
+    lambda module: module.weight.tolist(),
+    lambda module: module.weight.data_ptr(),
+    lambda module: module.quant_state.absmax.sum(),
+    lambda module: setattr(module.weight, "data", torch.ones(1)),
+)
+WAYS_TO_SHARD = {
+    "fsdp2": ("fsdp2", {}),
+    "fsdp2-offloaded": ("fsdp2", {"offload_policy": fsdp.CPUOffloadPolicy(pin_memory=False)}),
+    "fsdp1": ("fsdp1", {}),
+    "fsdp1-flat": ("fsdp1", {"use_orig_params": False}),
+    "fsdp1-kept": ("fsdp1", {"sharding_strategy": fsdp.ShardingStrategy.SHARD_GRAD_OP}),
+}
+
+
+def a_weight_is_real_only_while_gathered(way, folder):
+    generation, options = WAYS_TO_SHARD[way]
+    built, reference = model(NF4), model(NF4)
+    # So large that under FSDP1 one rank's shard holds all of the layer's bytes.
+    built[0].large = nn.Parameter(torch.ones(4096), requires_grad=False)
+    block, expected = built[0], reference[0].base.weight.data
+    base, seen = block.base, []
+    shardable.prepare_(built, for_fsdp1=generation == "fsdp1")
+    if generation == "fsdp1":
+        options = options | {"auto_wrap_policy": shardable.wrap_policy(built, [Block])}
+    whole = shard(built, generation, **options)
+
+    def look(*args):
+        seen.append(torch.equal(base.weight.data, expected))
+
+    def look_now_and_in_the_backward(module, args, output):
+        look()
+        output.register_hook(look)
+
+    def assert_absent():
+        assert (base.weight.shape, base.weight.quant_state.quant_type) == ((2048, 1), "nf4")
+        assert type(base.weight).__name__ == "Params4bit"  # which is how peft tells
+        for read in READS:
+            with refused("while its bytes are sharded"):
+                read(base)
+
+    block.norm.register_forward_hook(look_now_and_in_the_backward)
+    assert_absent()
+    for _ in range(2):
+        assert_matches(whole, reference)
+        assert_absent()
+    with contextlib.ExitStack() as stack:
+        if generation == "fsdp1":
+            stack.enter_context(fsdp.FullyShardedDataParallel.summon_full_params(whole))
+        else:
+            block.unshard()
+            stack.callback(block.reshard)
+        look()
+        with refused("Replacing weight .* once it is sharded"):
+            base.weight = reference[1].base.weight
+        base.weight.data = reference[1].base.weight.data  # lost, as for a float model
+    assert_absent()
+    assert_matches(whole, reference)
+    assert seen == [True] * 7
+
+
+def a_setting_reaches_the_gathered_layer(generation, folder):
+    built, reference = model("bitsandbytes/int8").eval(), model("bitsandbytes/int8").eval()
+    first, second = (block.base for block in built)
+    shardable.prepare_(built, for_fsdp1=generation == "fsdp1")
+    first.state.threshold = 1.0
+    whole = shard(built, generation)
+    whole(batch())
+    second.state.threshold = 1.0
+    for block in reference:
+        block.base.state.threshold = 1.0
+    assert_same(whole(batch()), reference(batch()))
+
+
+def compiled_blocks_have_no_graph_break(generation, folder):
+    kind = "torchao/int8_weight_only"
+    built = shardable.prepare_(model(kind), for_fsdp1=generation == "fsdp1")
+    torch.compiler.reset()
+    for block in built:
+        block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
+    whole = shard(built, generation)
+    assert_matches(whole, model(kind))
+    shardable.load_full_state_dict_(whole, model(kind, seed=1).state_dict())
+    assert_matches(whole, model(kind, seed=1))
+
+
+def a_load_after_a_backward_that_raised(folder):
+    sharded = shard(model(NF4, depth=3), "fsdp2")
+
+    def fail_in_the_backward(module, args, output):
+        output.register_hook(lambda gradient: 1 / 0)
+
+    hook = sharded[2].norm.register_forward_hook(fail_in_the_backward)
+    with hook, pytest.raises(ZeroDivisionError):
+        output_and_gradient(sharded, batch())
+    assert_exports(sharded, model(NF4, depth=3))
+    other = model(NF4, seed=1, depth=3)
+    shardable.load_full_state_dict_(sharded, other.state_dict())
+    assert_matches(sharded, other)
+
+
 def every_rank_hears_of_a_misfit(generation, folder):
     sharded = shard(model(NF4), generation)
     with pytest.raises(ValueError, match="does not fit the model"):
@@ -215,7 +323,7 @@ def offloaded(folder):
 
 def tensor_parallel_is_refused(folder):
     for style in ColwiseParallel(), RowwiseParallel():
-        prepared = shardable.prepare_(layer("torchao/int8_weight_only"))
+        prepared = shardable.prepare_(layer("native/int8"))
         with refused("(?i)tensor parallel"):
             parallelize_module(prepared, mesh(), style)
     split = parallelize_module(layer("native/int8"), mesh(), ColwiseParallel())
@@ -237,13 +345,18 @@ def rank_cases(world):
         a_checkpoint_of_another_format,
         a_bfloat16_model_with_float32_adapters,
         holds_its_share_block_by_block,
+        a_setting_reaches_the_gathered_layer,
+        compiled_blocks_have_no_graph_break,
     )
     on_one = (
         a_float32_model_under_fsdp1_mixed_precision,
         a_bias_that_bitsandbytes_casts_is_still_gathered,
         flat_parameters_at_an_odd_address,
         offloaded,
+        a_load_after_a_backward_that_raised,
         tensor_parallel_is_refused,
     )
     cases |= {f"{case.__name__}-{g}": partial(case, g) for case in on_both for g in GENERATIONS}
+    cases |= {f"real-{w}": partial(a_weight_is_real_only_while_gathered, w) for w in WAYS_TO_SHARD}
+    cases |= sharding.stored_checkpoints(STORED)
     return cases | {case.__name__: case for case in on_one}

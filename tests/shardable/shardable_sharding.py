@@ -1,6 +1,9 @@
 """Shards the models of these tests, and holds the checks that several libraries go through."""
 
 import gc
+import json
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -83,3 +86,18 @@ def load_at_another_world_size(kind, generation, folder):
         sharded(batch())  # leaves the root gathered
     shardable.load_full_state_dict_(sharded, third.state_dict() if dist.get_rank() == 0 else None)
     assert_matches(sharded, third)
+
+
+def _load_stored(kind, generation, folder):
+    path = Path(__file__).parent / "data/distributed_1" / f"{kind.replace('/', '-')}-{generation}"
+    sharded = shard(model(kind, seed=1, depth=1), generation)
+    state = get_model_state_dict(sharded)
+    dcp.load(state, checkpoint_id=path)
+    set_model_state_dict(sharded, state)
+    expected = torch.tensor(json.loads((path / "first_output.json").read_text()))
+    torch.testing.assert_close(sharded(batch())[0], expected)
+
+
+def stored_checkpoints(kinds):
+    """Cases for the distributed checkpoints that a9c7fc7 wrote, which are never made again."""
+    return {f"stored-{k}-{g}": partial(_load_stored, k, g) for k in kinds for g in GENERATIONS}

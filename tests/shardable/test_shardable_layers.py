@@ -3,7 +3,10 @@
 import copy
 import gc
 import io
+import pickle
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import shardable_formats as formats
@@ -149,12 +152,12 @@ def test_masks_indices_and_counters_are_not_taken_for_weights():
     assert list(plain.state_dict()) == keys
 
 
-def test_a_weight_at_rest_still_describes_itself():
-    module = shardable.prepare_(layer("bitsandbytes/nf4"))
-    weight = module.weight
-    assert (weight.dtype, weight.shape, weight.device.type) == (torch.uint8, (2048, 1), "cpu")
-    assert (weight.requires_grad, weight.quant_state.quant_type) == (False, "nf4")
-    assert type(weight).__name__ == "Params4bit"  # which is how peft tells
+def test_a_weight_is_the_librarys_own_until_it_is_sharded():
+    reference = layer("bitsandbytes/nf4")
+    module = shardable.prepare_(copy.deepcopy(reference))
+    assert isinstance(module, type(reference)) and type(module.weight) is type(reference.weight)
+    assert_same(module.weight.data, reference.weight.data)
+    assert_same(module.weight.quant_state.absmax, reference.weight.quant_state.absmax)
     assert module.to("meta").weight.is_meta
 
 
@@ -215,13 +218,141 @@ def test_inference_mode():
     assert_same(output_and_gradient(prepared, batch()), output_and_gradient(reference, batch()))
 
 
-def test_compile_costs_one_graph_break_for_a_layer():
-    reference, prepared = model("Subclass", depth=1), shardable.prepare_(model("Subclass", depth=1))
-    graphs = []
-    compiled = torch.compile(prepared[0], backend=lambda graph, _: graphs.append(graph) or graph)
-    assert_same(compiled(batch()), reference(batch()))
-    assert len(graphs) == 2
-    assert list(shardable.full_state_dict(compiled)) == list(reference[0].state_dict())
+@pytest.mark.parametrize("kind", ["Buffers", "bitsandbytes/nf4", "torchao/int8_weight_only"])
+def test_compile_has_no_graph_break_and_follows_a_load(kind):
+    prepared = shardable.prepare_(model(kind, depth=1))
+    torch.compiler.reset()
+    compiled = torch.compile(prepared, backend="aot_eager", fullgraph=True)
+    assert_same(compiled(batch()), model(kind, depth=1)(batch()))
+    other = model(kind, seed=1, depth=1)
+    assert list(shardable.full_state_dict(compiled)) == list(other.state_dict())
+    shardable.load_full_state_dict_(compiled, other.state_dict())
+    assert_same(compiled(batch()), other(batch()))
+
+
+def test_a_parent_reads_its_childs_weight():
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return nn.functional.linear(x, self[0].weight)
+
+    parent = Parent(layer("torchao/int8_weight_only"))
+    expected = output_and_gradient(parent, batch())
+    assert_same(output_and_gradient(shardable.prepare_(parent), batch()), expected)
+
+
+CHANGES = {
+    "assigning": lambda module, new: setattr(module, "scale", new),
+    "in place": lambda module, new: module.scale.copy_(new),
+    "its data": lambda module, new: setattr(module.scale, "data", new),
+    "the table": lambda module, new: module._buffers.update(scale=new),
+}
+
+
+@pytest.mark.parametrize("called", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_before_sharding_reaches_the_bytes(change, called):
+    reference = layer("Buffers")
+    prepared = shardable.prepare_(copy.deepcopy(reference))
+    parameter = next(prepared.shardable.parameters())
+    for module in reference, prepared:
+        module(batch())
+        CHANGES[change](module, torch.full((64, 1), 0.5))
+    if called:
+        assert_same(prepared(batch()), reference(batch()))
+    assert any(each is parameter for each in prepared.parameters())
+    assert_same(prepared.state_dict(), shardable.prepare_(reference).state_dict())
+
+
+def test_a_weight_that_was_kept_can_be_changed_or_put_back():
+    module = shardable.prepare_(layer("Buffers"))
+    before, kept = module(batch()), module.scale
+    module.scale = kept * 2
+    assert not torch.equal(module(batch()), before)
+    module.scale = kept
+    kept = module.scale
+    assert_same(module(batch()), before)
+    kept.data = kept * 2
+    doubled = module(batch())
+    assert not torch.equal(doubled, before)
+    assert_same(copy.deepcopy(module)(batch()), doubled)
+
+
+def test_replacing_one_of_two_tied_weights_leaves_the_other():
+    reference, prepared = _tied(0), shardable.prepare_(_tied(0))
+    for built in reference, prepared:
+        built[1].base.weight = model("bitsandbytes/nf4", seed=1)[0].base.weight
+    assert_same(prepared(batch()), reference(batch()))
+    assert_same(shardable.full_state_dict(prepared), reference.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["bitsandbytes/int8", "torchao/int8_weight_only"])
+def test_threads_call_one_model_at_once(kind):
+    prepared, expected = shardable.prepare_(model(kind)), model(kind)(batch())
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            outputs = list(threads.map(prepared, [batch()] * 200))
+    finally:
+        sys.setswitchinterval(interval)
+    assert all(torch.equal(output, expected) for output in outputs)
+
+
+def test_a_pickled_model_is_still_prepared():
+    prepared = shardable.prepare_(model("bitsandbytes/nf4"))
+    twin = pickle.loads(pickle.dumps(prepared))
+    assert_same(twin(batch()), prepared(batch()))
+    assert_same(twin.state_dict(), prepared.state_dict())
+
+
+def test_a_default_on_the_class_does_not_hide_a_tensor():
+    class WithDefault(formats.Buffers):
+        scale = None
+
+        def store(self, codes, scale):
+            self.codes, self.scale = formats.frozen(codes), scale
+
+    reference = WithDefault(nn.Linear(64, 64))
+    assert_same(shardable.prepare_(copy.deepcopy(reference))(batch()), reference(batch()))
+
+
+def test_what_a_call_works_out_from_the_scales_does_not_outlast_a_load():
+    class Caching(formats.Buffers):
+        def decode(self):
+            if not hasattr(self, "inverse"):
+                self.inverse = 1 / self.scale
+            return self.codes / self.inverse
+
+    used, other = (shardable.prepare_(Caching(nn.Linear(64, 64))) for _ in range(2))
+    used(batch())
+    used.load_state_dict(other.state_dict())
+    assert_same(used(batch()), other(batch()))
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "hqq/int4", "torchao/mxfp8"])
+def test_float_weights_compute_as_the_layer_does(kind):
+    dtype = torch.bfloat16 if "mx" in kind else torch.float32
+    prepared, x = shardable.prepare_(layer(kind, dtype)), batch(dtype)
+    floats = nn.Linear(64, 64, dtype=dtype)
+    floats.load_state_dict(dict(shardable.float_weights(prepared)), assign=True)
+    tolerance = 0.1 if "mx" in kind else 1e-5  # that one quantizes its input too
+    torch.testing.assert_close(floats(x), prepared(x), atol=tolerance, rtol=0)
+
+
+def test_float_weights_take_in_a_scale_of_the_input():
+    module = layer("torchao/int8_weight_only")
+    module.weight.act_pre_scale = torch.rand(64)
+    floats = dict(shardable.float_weights(shardable.prepare_(module)))
+    torch.testing.assert_close(nn.functional.linear(batch(), **floats), module(batch()))
+
+
+def test_an_unknown_layer_that_is_not_linear_is_not_dequantized():
+    class Clipping(formats.Buffers):
+        def forward(self, x):
+            return super().forward(x.clamp(-2, 2))
+
+    with pytest.raises(NotImplementedError, match="Dequantizing the model"):
+        next(shardable.float_weights(shardable.prepare_(Clipping(nn.Linear(64, 64)))))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -2,12 +2,19 @@
 
 import pytest
 import shardable_fsdp_cases
+import shardable_gpu_cases
 import shardable_modelopt_cases
+import shardable_trainer_cases
 
 import on_ranks
 
 # modelopt comes last, so that the others' ranks are forked before it has patched torch.
-MODULES = (shardable_fsdp_cases, shardable_modelopt_cases)
+MODULES = (
+    shardable_fsdp_cases,
+    shardable_gpu_cases,
+    shardable_trainer_cases,
+    shardable_modelopt_cases,
+)
 WORLDS = (3, 2)
 CASES = [
     (module.__name__, world, name)

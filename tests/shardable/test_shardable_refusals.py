@@ -1,6 +1,8 @@
 """What `shardable` cannot do, it says, and leaves the model as it was."""
 
 import collections
+import runpy
+from pathlib import Path
 
 import pytest
 import shardable_formats as formats
@@ -79,35 +81,23 @@ def test_bad_arguments():
         shardable.prepare_(shardable.prepare_(layer("Buffers")), for_fsdp1=True)
 
 
-READS = {
-    "arithmetic": lambda module: module.weight + 1,
-    "data": lambda module: module.weight.data.clone(),
-    "list": lambda module: module.weight.tolist(),
-    "address": lambda module: module.weight.data_ptr(),
-    "scales": lambda module: module.weight.quant_state.absmax.sum(),
-    "write": lambda module: setattr(module.weight, "data", torch.ones(1)),
-}
-
-
-@pytest.mark.parametrize("read", READS)
-def test_using_a_weight_outside_its_forward(read):
-    module = shardable.prepare_(layer("bitsandbytes/nf4"))
-    module(batch())
-    with refused("outside that layer's forward is not supported"):
-        READS[read](module)
-
-
-def test_unfreezing_or_replacing_a_weight():
+def test_unfreezing_or_deleting_a_weight():
     module = shardable.prepare_(layer("Parameters"))
-    with refused("Training a tensor"):
-        module.scale.requires_grad = True
-    module.scale = formats.frozen(torch.ones(64, 1))
-    with refused("Replacing scale"):
+    module.scale.requires_grad = True
+    with refused("was made trainable after prepare_"):
+        list(module.parameters())
+    module.scale.requires_grad = False
+    del module.scale
+    assert not hasattr(module, "scale")
+    with refused("Deleting scale"):
         module(batch())
-    module = shardable.prepare_(layer("Buffers"))
-    module.scale = torch.ones(64, 1)
-    with refused("Replacing scale"):
-        shardable.full_state_dict(module)
+
+
+def test_a_new_weight_that_is_not_quantized_yet():
+    module = shardable.prepare_(layer("bitsandbytes/nf4"))
+    module.weight = _bitsandbytes("Linear4bit").weight
+    with refused("has not been quantized yet"):
+        module.state_dict()
 
 
 MISDEEDS = {
@@ -259,3 +249,9 @@ def test_what_no_wrapping_can_give_fsdp1():
     tied[1].weight, tied[3].weight = tied[0].weight, tied[2].half().weight
     with refused("Tied parameters"):
         shardable.wrap_policy(tied, [])
+
+
+def test_torchao_alone_has_no_backward_for_mx_weights(capsys):
+    """Which is why their training cells are red under `shardable` too."""
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/torchao_mx_backward.py"))
+    assert capsys.readouterr().out.count("the backward raises") == 2
