@@ -1,12 +1,13 @@
 """What `shardable` costs: time against the floor, memory against a rank's share, graph breaks.
 
-    python benchmarks/shardable.py [--only time memory compile] [--recipes R ...]
+    python benchmarks/shardable.py [--only time calls memory compile] [--recipes R ...]
                                    [--rounds N] [--width N] [--depth N] [--tokens N ...]
 
 Prints ratios measured within this run, and exits 1 if one misses its target. The floor is the
 library's model with its weights replicated, plus sharded dummy parameters of the same bytes. A time
 is the CPU time of a step (the mean over ranks), the least of several rounds that take the variants
-in turn. Needs bitsandbytes and torchao, and for the peaks Linux with glibc.
+in turn. `calls` is the same on layers so small that Python is the whole cost, unsharded too. Needs
+bitsandbytes and torchao, and for the peaks Linux with glibc.
 """
 
 import argparse
@@ -36,7 +37,7 @@ from qfsdp_matrix import shardable
 
 WORLD_SIZE = 2
 RECIPES = ("bitsandbytes nf4", "bitsandbytes int8", "torchao int8_weight_only")
-TIME_TARGET, SHARE_TARGET = 1.1, 1.05
+TIME_TARGET, CALL_TARGET, SHARE_TARGET = 1.1, 1.2, 1.05
 
 # What was measured, its value, and its target if it has one.
 Row = tuple[str, float, float | None]
@@ -119,7 +120,20 @@ def step(model: nn.Module, tokens: int, options: argparse.Namespace) -> None:
     model.zero_grad()
 
 
-def measure_time(options: argparse.Namespace) -> Iterator[Row]:
+def least_times(variants: dict[str, nn.Module], tokens: int, options: Any) -> dict[str, float]:
+    least = dict.fromkeys(variants, float("inf"))
+    for _ in range(options.rounds + 1):  # one more, as the first warms up
+        for name, model in variants.items():
+            dist.barrier()
+            start = time.process_time()
+            step(model, tokens, options)
+            spent = torch.tensor(time.process_time() - start)
+            dist.all_reduce(spent)
+            least[name] = min(least[name], spent.item() / WORLD_SIZE)
+    return least
+
+
+def measure_time(options: argparse.Namespace, target: float = TIME_TARGET) -> Iterator[Row]:
     for recipe in options.recipes:
         for generation in 2, 1:
             prepared = shardable.prepare_(build(recipe, options), for_fsdp1=generation == 1)
@@ -131,20 +145,25 @@ def measure_time(options: argparse.Namespace) -> Iterator[Row]:
             if (recipe, generation) == ("bitsandbytes nf4", 2):
                 variants["unaided"] = shard(build(recipe, options), generation, [])
             for tokens in options.tokens:
-                least = dict.fromkeys(variants, float("inf"))
-                for _ in range(options.rounds + 1):  # one more, as the first warms up
-                    for name, model in variants.items():
-                        dist.barrier()
-                        start = time.process_time()
-                        step(model, tokens, options)
-                        spent = torch.tensor(time.process_time() - start)
-                        dist.all_reduce(spent)
-                        least[name] = min(least[name], spent.item() / WORLD_SIZE)
+                least = least_times(variants, tokens, options)
                 base = least.pop("floor")
                 for name, seconds in least.items():
                     what = f"{recipe}, FSDP{generation}, {tokens} tokens: {name} / floor"
-                    target = TIME_TARGET if name == "shardable" else None
-                    yield f"{what} ({base * 1000:.0f} ms)", seconds / base, target
+                    limit = target if name == "shardable" else None
+                    yield f"{what} ({base * 1000:.0f} ms)", seconds / base, limit
+
+
+def measure_calls(options: argparse.Namespace) -> Iterator[Row]:
+    small = argparse.Namespace(recipes=options.recipes, width=64, depth=8, tokens=[4], rounds=100)
+    for recipe in options.recipes:
+        library, other = (
+            nn.Sequential(*(quantized(recipe, 64, 64) for _ in range(16))) for _ in range(2)
+        )
+        least = least_times({"library": library, "ours": shardable.prepare_(other)}, 4, small)
+        what = f"{recipe}, unsharded: shardable / library"
+        each = least["library"] / len(library)
+        yield f"{what} ({each * 1e6:.0f} us a layer)", least["ours"] / least["library"], CALL_TARGET
+    yield from measure_time(small, CALL_TARGET)
 
 
 def live_bytes() -> int:
@@ -206,22 +225,31 @@ def measure_memory(options: argparse.Namespace) -> Iterator[Row]:
             yield from memory_rows(recipe, generation, options)
 
 
+def count_graphs(block: nn.Module) -> int:
+    graphs = []
+
+    def keep(graph: Any, inputs: Any) -> Any:
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    # With work before and after each of the two layers, every break starts another graph.
+    torch.compile(lambda x: block(x + 1), backend=keep)(torch.ones(1, 64))
+    return len(graphs)
+
+
 def measure_compile(options: argparse.Namespace) -> Iterator[Row]:
     for recipe in options.recipes:
-        block = shardable.prepare_(Block(recipe, 64))
-        graphs: list[Any] = []
-
-        def keep(graph: Any, inputs: Any, graphs: list[Any] = graphs) -> Any:
-            graphs.append(graph)
-            return graph
-
-        torch.compiler.reset()
-        # With work before and after each of the two layers, every break starts another graph.
-        torch.compile(lambda x, block=block: block(x + 1), backend=keep)(torch.ones(1, 64))
-        yield f"{recipe}: graph breaks / prepared layers", (len(graphs) - 1) / 2, None
+        ours = count_graphs(shardable.prepare_(Block(recipe, 64)))
+        yield f"{recipe}: graphs / the library's", ours / count_graphs(Block(recipe, 64)), 1.0
 
 
-PARTS = {"time": measure_time, "memory": measure_memory, "compile": measure_compile}
+PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Row]]] = {
+    "time": measure_time,
+    "calls": measure_calls,
+    "memory": measure_memory,
+    "compile": measure_compile,
+}
 
 
 def run_rank(rank: int, store: str, part: str, options: argparse.Namespace) -> None:

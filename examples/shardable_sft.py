@@ -112,9 +112,6 @@ def run_rank(rank: int, world: int, folder: Path, options: argparse.Namespace) -
         peft_config=LoraConfig(r=8, target_modules=["q_proj", "v_proj"], use_dora=True),
         callbacks=[probe],
     )
-    for parameter in trainer.model.parameters():
-        if parameter.requires_grad:  # TRL makes some bfloat16, and an FSDP2 unit trains one dtype
-            parameter.data = parameter.data.float()
     trainer.train(resume_from_checkpoint=resuming)
 
     (first, loss_before), (last, loss_after) = probe.before, probe.after

@@ -73,7 +73,8 @@ DELETED = object()
 
 
 def route_(module: nn.Module, layer: Any, indices: dict[str, int]) -> None:
-    module.__class__ = _subclass(type(module), tuple(indices))
+    cls: type = type(module)
+    module.__class__ = _subclass(cls, tuple(indices))
     vars(module)[LINK] = layer, indices
 
 
@@ -98,5 +99,5 @@ def _property(name: str) -> property:
     return property(lambda module: Routed.__getattr__(module, name))
 
 
-def _empty(cls: type[nn.Module], names: tuple[str, ...]) -> nn.Module:
+def _empty(cls: type, names: tuple[str, ...]) -> nn.Module:
     return object.__new__(_subclass(cls, names))

@@ -36,8 +36,8 @@ class Carrier(nn.Module):
         if isinstance(value, torch.Tensor):
             self.layer.weights.moved_to(value)
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        self.layer.changes.keep()
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        self.layer.changes.keep(quickly=True)  # this is called in every step, as by zero_grad
         return super().named_modules(*args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:

@@ -42,8 +42,11 @@ class Changes:
         if value is not DELETED and libraries.is_finished(value):
             self._pack_again(values)
 
-    def keep(self) -> None:
-        """Put into the bytes whatever was done to the library's objects."""
+    def keep(self, quickly: bool = False) -> None:
+        """Put into the bytes whatever was done to the library's objects.
+
+        `quickly` leaves for later what was done through a reference from before the last call.
+        """
         weights = self._layer.weights
         if is_dynamo_compiling() or weights.calls:
             return
@@ -51,6 +54,8 @@ class Changes:
         if weights.location.is_sharded:
             if registered:
                 raise self._too_late(min(registered))
+            return
+        if quickly and not (registered or weights.were_read):
             return
         if (real := weights.refresh()) is not None:
             libraries.drop_scratch_(self._layer.module)

@@ -3,6 +3,7 @@
 The kernel may drop their pages at any time, and frees a file when its tensor is gone.
 """
 
+import ctypes
 import os
 import tempfile
 import warnings
@@ -34,7 +35,18 @@ def choose_folder(given: str | os.PathLike[str] | None) -> Path:
     return folder
 
 
+def trim_heap() -> None:
+    """Have glibc give back the memory of freed tensors.
+
+    It keeps each, and then cannot use it for the next, as small objects come to lie in it. Loading
+    would take several times the size of the quantized model.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def zeros(size: int, folder: Path) -> Tensor:
+    trim_heap()
     try:
         with tempfile.NamedTemporaryFile(dir=folder, prefix="shardable-") as file:
             # Take the space now. Were the disk to fill under a mapping, the process would die.

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import adapters, convert, hugging_face
+from . import adapters, convert, disk, hugging_face
 from .pieces import Reader
 
 # A file is written once this much has been gathered, or a quarter of the quantized bytes if less.
@@ -50,6 +50,7 @@ def save_pretrained(
         reader.ranks.on_rank_0(writer.begin)
         for piece in pieces:
             reader.ranks.on_rank_0(writer.add, piece)
+            disk.trim_heap()
         reader.ranks.on_rank_0(writer.finish)
     finally:
         writer.clean_up()
@@ -145,10 +146,11 @@ class _Writer:
             self._total_bytes += sum(tensor.nbytes for tensor in stored.values())
 
     def _name_the_files(self, staging: Path) -> None:
-        count, weight_map = len(self._files), {}
+        count = len(self._files)
         if count == 1:
             (staging / "0").rename(staging / "model.safetensors")
             return
+        weight_map: dict[str, str] = {}
         for number, keys in enumerate(self._files):
             name = f"model-{number + 1:05d}-of-{count:05d}.safetensors"
             (staging / str(number)).rename(staging / name)

@@ -75,7 +75,7 @@ def _four_bit_options(name: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     hub = {k: kwargs[k] for k in ("revision", "subfolder", "token", "cache_dir") if k in kwargs}
     # As in transformers, a checkpoint's own config comes first.
     saved = PreTrainedConfig.get_config_dict(name, **hub)[0].get("quantization_config")
-    config = saved or kwargs.get("quantization_config")
+    config: Any = saved or kwargs.get("quantization_config")
     if isinstance(config, dict) and config.get("load_in_4bit"):
         config = BitsAndBytesConfig.from_dict(config)
     if not getattr(config, "load_in_4bit", False):
@@ -95,7 +95,8 @@ class _Parking:
         self._experts: dict[tuple[nn.Module, str], tuple[Tensor, Any]] = {}
         self.error: OSError | None = None
 
-    def on_parameter(self, module: nn.Module, name: str, value: Tensor) -> Tensor | None:
+    def on_parameter(self, module: nn.Module, name: str, value: Tensor) -> Any:
+        """Returns a parameter to register in place of `value`, or None."""
         if value.is_meta or threading.current_thread() is not self._thread:
             return None
         try:

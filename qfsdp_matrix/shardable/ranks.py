@@ -87,6 +87,7 @@ class Ranks:
 
 
 def _accelerator_of(model: nn.Module) -> torch.device | None:
-    devices = [unit.compute_device for unit in FullyShardedDataParallel.fsdp_modules(model)]
+    units: list[Any] = FullyShardedDataParallel.fsdp_modules(model)
+    devices: list[torch.device] = [unit.compute_device for unit in units]
     devices += [parameter.device for parameter in model.parameters()]
     return next((device for device in devices if device.type not in ("cpu", "meta")), None)
