@@ -24,7 +24,7 @@ class Carrier(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Called only if this is an FSDP unit of its own, so that the layer runs inside it."""
-        return self.layer.run(*args, **kwargs)
+        return self.layer.run(args, kwargs)
 
     def extra_repr(self) -> str:
         return f"{self.layer.layout.size} bytes"
@@ -37,7 +37,9 @@ class Carrier(nn.Module):
             self.layer.weights.moved_to(value)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        self.layer.changes.keep(quickly=True)  # this is called in every step, as by zero_grad
+        # zero_grad calls this in every step. FSDP also calls the next, which always looks.
+        if self.layer.weights.were_read or self.layer.changes.registered():
+            self.layer.changes.keep()
         return super().named_modules(*args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:

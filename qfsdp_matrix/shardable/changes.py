@@ -42,27 +42,22 @@ class Changes:
         if value is not DELETED and libraries.is_finished(value):
             self._pack_again(values)
 
-    def keep(self, quickly: bool = False) -> None:
-        """Put into the bytes whatever was done to the library's objects.
-
-        `quickly` leaves for later what was done through a reference from before the last call.
-        """
+    def keep(self) -> None:
+        """Put into the bytes whatever was done to the library's objects."""
         weights = self._layer.weights
         if is_dynamo_compiling() or weights.calls:
             return
-        registered = self._registered()
+        registered = self.registered()
         if weights.location.is_sharded:
             if registered:
                 raise self._too_late(min(registered))
-            return
-        if quickly and not (registered or weights.were_read):
             return
         if (real := weights.refresh()) is not None:
             libraries.drop_scratch_(self._layer.module)
             if registered or not real.is_untouched():
                 self._pack_again([registered.get(i, old) for i, old in enumerate(real.values)])
 
-    def _registered(self) -> dict[int, Any]:
+    def registered(self) -> dict[int, Any]:
         """What was put straight into a module's table of parameters or buffers, by index."""
         found = {}
         for index, (part, name, table) in enumerate(self._layer.slots):

@@ -90,17 +90,17 @@ class Layer:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         child = self.module.__dict__[MODULES][CHILD]
         if type(child) is Carrier:
-            return self.run(*args, **kwargs)
+            return self.run(args, kwargs)
         return child(*args, **kwargs)  # either generation has made it a unit of its own
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """On a GPU the host's time is often the whole cost, so every line here counts."""
         module, weights = self.module, self.weights
         forward = self._own_forward or partial(type(module).forward, module)
         workaround = self._workaround(args) if self._may_need_workaround else None
         if is_dynamo_compiling():
             if workaround or not weights.are_real_when_compiled():
-                return self._run_uncompiled(*args, **kwargs)
+                return self._run_uncompiled(args, kwargs)
             return forward(*args, **kwargs)
         if workaround:
             forward = workaround(module)(forward)
@@ -136,8 +136,8 @@ class Layer:
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run_uncompiled(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*args, **kwargs)
+    def _run_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.run(args, kwargs)
 
     def _workaround(self, args: tuple[Any, ...]) -> Callable[[Any], Any] | None:
         """What this call has to run inside, if it would otherwise go wrong with no error."""

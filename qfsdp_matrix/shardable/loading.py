@@ -13,6 +13,7 @@ from . import disk, find, hugging_face, layout, objects, ranks, torch_private
 from .prepare import prepare_in_
 
 _SMALLEST_PARKED = 4096
+_SLICE_ELEMENTS = 1 << 19  # a multiple of every block size
 
 
 def from_pretrained(
@@ -86,6 +87,21 @@ def _four_bit_options(name: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _quantize_in_slices(weight: Tensor, quant_type: str, compress_statistics: bool) -> Any:
+    """What `quantize_4bit` gives. On a CPU, that takes twenty times the memory of its input."""
+    from bitsandbytes import functional
+
+    slices = weight.reshape(-1).split(_SLICE_ELEMENTS if weight.is_cpu else weight.numel())
+    parts = [functional.quantize_4bit(each, quant_type=quant_type) for each in slices]
+    state = parts[0][1]
+    state.shape, state.absmax = weight.shape, torch.cat([each.absmax for _, each in parts])
+    if compress_statistics:
+        state.nested, state.offset = True, state.absmax.mean()
+        centred = state.absmax - state.offset
+        state.absmax, state.state2 = functional.quantize_blockwise(centred, blocksize=256)
+    return torch.cat([codes for codes, _ in parts]), state
+
+
 class _Parking:
     """Sees every parameter that is registered, which is the one step that all libraries share."""
 
@@ -126,9 +142,7 @@ class _Parking:
         self, module: nn.Module, name: str, value: Tensor, options: dict[str, Any]
     ) -> Tensor:
         """Until loading is over, the module has a stand-in that takes no memory."""
-        from bitsandbytes.functional import quantize_4bit
-
-        codes, quant_state = quantize_4bit(value.data, **options)
+        codes, quant_state = _quantize_in_slices(value.data, **options)
         self._park([codes, quant_state])
         self._experts[module, name] = codes, quant_state
         stand_in = nn.Parameter(value.new_zeros(()).expand(value.shape), requires_grad=False)

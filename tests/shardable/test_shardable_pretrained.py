@@ -113,7 +113,8 @@ def test_float_experts_are_warned_of_with_their_share(moe):
 
 
 @pytest.mark.filterwarnings("error:The fused experts")
-def test_experts_that_are_quantized_as_they_load(moe):
+def test_experts_that_are_quantized_as_they_load(moe, monkeypatch):
+    monkeypatch.setattr(shardable.loading, "_SLICE_ELEMENTS", 4096)  # so that there are several
     reference = load(moe, "nf4", experts=True)
     options = {"quantization_config": config("nf4"), "quantize_experts": True}
     loaded = shardable.from_pretrained(AUTO, moe, **options)
