@@ -146,7 +146,7 @@ def baseline(session: nox.Session) -> None:
 
 @nox.session
 def code(session: nox.Session) -> None:
-    """Run every script and snippet of reports/full.json, and fail if one disagrees."""
+    """Write the scripts and snippets for reports/full.json, and fail if one disagrees with it."""
     install(session, EVERYTHING)
     python(session, "tests/recorded_code.py", *session.posargs)
 

@@ -1,19 +1,17 @@
 """bitsandbytes: swap each Linear for its own, load the weights, and move it to the device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe, Unsupported
 
-if TYPE_CHECKING:
-    from torch import nn
-
 # The magnitude above which an input's column is computed in float. 0 turns that off.
-_THRESHOLDS = {"int8": 0.0, "int8_outliers": 6.0}
+THRESHOLDS = {"int8": 0.0, "int8_outliers": 6.0}
 # The format, double quantization, and the dtype that holds the codes.
-_FOUR_BITS = {
+FOUR_BITS = {
     "nf4": ("nf4", False, "uint8"),
     "nf4_bf16_storage": ("nf4", False, "bfloat16"),
     "nf4_double_quant": ("nf4", True, "uint8"),
@@ -24,16 +22,15 @@ _FOUR_BITS = {
 
 def _quantized(linear: nn.Linear, recipe: Recipe) -> nn.Module:
     import bitsandbytes as bnb
-    import torch
 
     dtype = getattr(torch, recipe.dtype)
     shape = linear.in_features, linear.out_features, linear.bias is not None
     layer: nn.Linear
-    if recipe.name in _THRESHOLDS:
-        threshold = _THRESHOLDS[recipe.name]
+    if recipe.name in THRESHOLDS:
+        threshold = THRESHOLDS[recipe.name]
         layer = bnb.nn.Linear8bitLt(*shape, has_fp16_weights=False, threshold=threshold)
     else:
-        kind, double, storage = _FOUR_BITS[recipe.name]
+        kind, double, storage = FOUR_BITS[recipe.name]
         layer = bnb.nn.Linear4bit(
             *shape,
             compute_dtype=dtype,
@@ -71,7 +68,6 @@ class Bitsandbytes(Adapter):
     def quantize_before_shard(
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
     ) -> nn.Module:
-        from torch import nn
 
         if recipe.optimizer_state:
             return model
@@ -96,10 +92,10 @@ class Bitsandbytes(Adapter):
             return None
         from transformers import BitsAndBytesConfig
 
-        if recipe.name in _THRESHOLDS:
-            threshold = _THRESHOLDS[recipe.name]
+        if recipe.name in THRESHOLDS:
+            threshold = THRESHOLDS[recipe.name]
             return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=threshold)
-        kind, double, storage = _FOUR_BITS[recipe.name]
+        kind, double, storage = FOUR_BITS[recipe.name]
         return BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_compute_dtype=recipe.dtype,
@@ -118,7 +114,7 @@ class Bitsandbytes(Adapter):
             saved.get("bnb_4bit_use_double_quant", False),
             saved.get("bnb_4bit_quant_storage", "uint8"),
         )
-        return next((name for name, known in _FOUR_BITS.items() if known == form), None)
+        return next((name for name, known in FOUR_BITS.items() if known == form), None)
 
     def optimizer(self, kind: str, recipe: Recipe) -> Callable[..., Any]:
         if recipe.optimizer_state and kind == "AdamW":

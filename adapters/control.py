@@ -1,13 +1,8 @@
 """No quantization at all: tells the platform's faults from a backend's."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
-
-if TYPE_CHECKING:
-    from torch import nn
 
 
 class Control(Adapter):

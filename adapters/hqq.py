@@ -1,13 +1,8 @@
 """HQQ: an `HQQLinear` is made from each Linear."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe, Unsupported
-
-if TYPE_CHECKING:
-    from torch import nn
 
 
 class Hqq(Adapter):
@@ -21,7 +16,6 @@ class Hqq(Adapter):
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
     ) -> nn.Module:
         from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
-        from torch import nn
 
         if isinstance(model, nn.Linear):
             # HQQ provides view_as_float for FSDP, which then takes the codes for float weights.

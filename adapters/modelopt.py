@@ -1,16 +1,13 @@
 """NVIDIA Model Optimizer: `mtq.quantize` simulates a format, and `mtq.compress` stores it."""
 
-from __future__ import annotations
-
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
 
-if TYPE_CHECKING:
-    from torch import nn
-
-_CONFIGS = {
+CONFIGS = {
     "int8": "INT8_DEFAULT_CFG",
     "int8_smoothquant": "INT8_SMOOTHQUANT_CFG",
     "int4_blockwise": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG",
@@ -60,7 +57,7 @@ class Modelopt(Adapter):
     name = "modelopt"
     packages = ("nvidia-modelopt",)
     modules = ("modelopt.torch.quantization",)
-    recipes = tuple(map(_recipe, _CONFIGS))
+    recipes = tuple(map(_recipe, CONFIGS))
 
     def preload(self, device: str) -> None:
         super().preload(device)
@@ -81,7 +78,7 @@ class Modelopt(Adapter):
             _set_parallel_state(converted)
             calibrate(converted)
 
-        model = mtq.quantize(model, copy.deepcopy(getattr(mtq, _CONFIGS[recipe.name])), loop)
+        model = mtq.quantize(model, copy.deepcopy(getattr(mtq, CONFIGS[recipe.name])), loop)
         if recipe.weight == "packed":
             mtq.compress(model)
         return model

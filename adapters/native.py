@@ -1,24 +1,21 @@
 """The project's own row-scaled int8 and fp8 tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
 
-if TYPE_CHECKING:
-    from torch import nn
 
-
-def _kind(recipe: Recipe) -> Literal["int8", "fp8"]:
+def _format(recipe: Recipe) -> Literal["int8", "fp8"]:
     return "fp8" if recipe.name.startswith("fp8") else "int8"
 
 
 def _quantize(model: nn.Module, recipe: Recipe, for_fsdp1: bool) -> nn.Module:
     from qfsdp_matrix.native import quantize_
 
-    quantize_(model, _kind(recipe), training=recipe.trainable, for_fsdp1=for_fsdp1)
+    quantize_(model, _format(recipe), training=recipe.trainable, for_fsdp1=for_fsdp1)
     return model
 
 
@@ -49,7 +46,7 @@ class Native(Adapter):
             return None
         from qfsdp_matrix.native.hugging_face import NativeConfig
 
-        return NativeConfig(_kind(recipe))
+        return NativeConfig(_format(recipe))
 
     def recipe_of(self, saved: Mapping[str, Any]) -> str | None:
         return saved.get("kind") if saved.get("quant_method") == "qfsdp_native" else None

@@ -1,23 +1,20 @@
 """optimum-quanto: `quantize` swaps the layers, and `freeze` stores their weights."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
-
-if TYPE_CHECKING:
-    from torch import nn
 
 
 def _build_extension(device: str) -> None:
     """4 bits need one. Left to the first forward, its build would look like a hang."""
-    import torch
     from optimum.quanto.library import extensions
 
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # quanto installs ninja
@@ -45,7 +42,6 @@ class Quanto(Adapter):
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
     ) -> nn.Module:
         from optimum import quanto
-        from torch import nn
 
         # quantize swaps a layer in its parent, so a lone Linear needs one.
         parent = nn.Sequential(model)

@@ -1,21 +1,18 @@
 """torchao: `quantize_` with a config, and the entry points of NF4, float8 training and AdamW."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
 
-if TYPE_CHECKING:
-    import torch
-    from torch import nn
-
 _ANY_GPU, _FP8_GPU, _MX_GPU = (0, 0), (8, 9), (10, 0)
-_FLOAT8_TRAINING = ("float8_training", "float8_all_gather", "float8_rowwise_training")
-_QUANTIZED_TRAINING = ("int8_training", "int8_mixed_precision", "bitnet_training")
+FLOAT8_TRAINING = ("float8_training", "float8_all_gather", "float8_rowwise_training")
+QUANTIZED_TRAINING = ("int8_training", "int8_mixed_precision", "bitnet_training")
 _SAVED_AS = {
     "Int8WeightOnlyConfig": "int8_weight_only",
     "Int8DynamicActivationInt8WeightConfig": "int8_dynamic",
@@ -27,7 +24,6 @@ _SAVED_AS = {
 
 
 def _has_gpu(capability: tuple[int, int]) -> bool:
-    import torch
 
     return torch.cuda.is_available() and torch.cuda.get_device_capability() >= capability
 
@@ -56,7 +52,6 @@ def _nvfp4() -> Any:
 
 
 def _config(name: str) -> Any:
-    import torch
     import torchao.quantization as q
     from torchao.prototype import quantized_training
     from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
@@ -91,7 +86,6 @@ def _config(name: str) -> Any:
 def _nf4(model: nn.Module) -> nn.Module:
     import torchao.dtypes
     import torchao.quantization
-    from torch import nn
 
     # Releases keep it in one or the other.
     to_nf4 = getattr(torchao.quantization, "to_nf4", None) or torchao.dtypes.to_nf4
@@ -115,7 +109,6 @@ def _float8_training(model: nn.Module, name: str) -> nn.Module:
 
 
 def _adamw_8bit(parameters: Any, **options: Any) -> Any:
-    import torch
     from torchao.optim import AdamW8bit
 
     optimizer = AdamW8bit(parameters, **options)
@@ -177,14 +170,13 @@ class Torchao(Adapter):
     def quantize_before_shard(
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
     ) -> nn.Module:
-        from torch import nn
         from torchao.quantization import quantize_
 
         if recipe.optimizer_state:
             return model
         if recipe.name == "nf4":
             return _nf4(model)
-        if recipe.name in _FLOAT8_TRAINING:
+        if recipe.name in FLOAT8_TRAINING:
             return _float8_training(model, recipe.name)
         # quantize_ swaps a layer in its parent and returns nothing, so a lone Linear needs one.
         parent = nn.Sequential(model)
@@ -225,7 +217,7 @@ class Torchao(Adapter):
     def optimizer(self, kind: str, recipe: Recipe) -> Callable[..., Any]:
         if recipe.optimizer_state and kind == "AdamW":
             return _adamw_8bit
-        if recipe.name not in _QUANTIZED_TRAINING:
+        if recipe.name not in QUANTIZED_TRAINING:
             return super().optimizer(kind, recipe)
         # Of torch's adaptive optimizers, torchao vouches only for Adam here. These tensors have no
         # foreach ops, which are the default on CUDA.

@@ -14,7 +14,7 @@ from .kit.op_checks import OP_CHECKS
 from .kit.ops import DISPATCH
 from .kit.scenarios import MODEL
 from .profiles import scenarios_of
-from .repro.scripts import script
+from .repro.scripts import script, short_script
 from .repro.snippets import snippet
 from .scenarios import SCENARIOS
 from .stacks import accelerate_scenario as accelerate
@@ -108,10 +108,11 @@ CATALOG = Suite(
     trial=KitTrial,
     whose_on_any_machine=_whose_on_any_machine,
     script=script,
+    short_script=short_script,
     snippet=snippet,
     smoke_check="backward",
-    rehearsed_checks=("optimizer", "memory", "checkpoint"),
-    rehearsed_scenarios=("compile",),
+    warm_up_checks=("optimizer", "memory", "checkpoint"),
+    warm_up_scenarios=("compile",),
     locate_model=own_model.locate,
     preload_model=_preload_model,
     inspect_model=own_model.inspect,

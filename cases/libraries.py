@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
-from qfsdp_matrix.suite import UNSHARDED
 
 from .kit.library import Library, Quantize
 
@@ -15,11 +14,13 @@ def has_fsdp1_call(adapter: Adapter) -> bool:
     return type(adapter).quantize_for_fsdp1 is not Adapter.quantize_for_fsdp1
 
 
-def library(adapter: Adapter, recipe: Recipe, fsdp: str | None, checked: bool = True) -> Library:
+def library(adapter: Adapter, recipe: Recipe, fsdp: str | None) -> Library:
+    """`fsdp` is None where the model is never sharded."""
+
     def bound(method: Callable[[nn.Module, Recipe, Calibrate], nn.Module]) -> Quantize:
         def quantize(model: nn.Module, calibrate: Calibrate) -> nn.Module:
             made = method(model, recipe, calibrate)
-            if checked and not isinstance(made, nn.Module):
+            if not isinstance(made, nn.Module):
                 raise TypeError(f"the adapter must return the model, and it returned {made!r}")
             return made
 
@@ -28,7 +29,7 @@ def library(adapter: Adapter, recipe: Recipe, fsdp: str | None, checked: bool = 
     has_structure = type(adapter).structure is not Adapter.structure
     return Library(
         bound(adapter.quantize_for_fsdp1 if fsdp == "fsdp1" else adapter.quantize_before_shard),
-        bound(adapter.quantize_before_shard if fsdp == UNSHARDED else adapter.quantize_after_shard),
+        bound(adapter.quantize_before_shard if fsdp is None else adapter.quantize_after_shard),
         adapter.dequantize,
         lambda kind: adapter.optimizer(kind, recipe),
         lambda model: adapter.after_step(model, recipe),

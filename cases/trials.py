@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from qfsdp_matrix import Adapter, Recipe
-from qfsdp_matrix.suite import UNSHARDED, Announce, Job, Outcome, SubjectError
+from qfsdp_matrix.suite import UNSHARDED, Announce, Case, Job, Outcome, SubjectError
 
 from . import libraries, scenarios
 from .kit import building
 from .kit.check import Check
 from .kit.checks import CHECKS
 from .kit.op_checks import OP_CHECKS
-from .kit.setups import Setup
+from .kit.setups import Process, Setup, Sharding
 from .kit.verdict import NOT_FINITE, Verdict
 from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
@@ -54,11 +54,11 @@ class KitTrial:
             return
         file = self._shared_reference(self._checks[check])
         if file is None:
-            self._expected[check] = self._expect(check)
+            self._expected[check] = self._expect(self._checks[check])
         elif self._rank == 0 and not file.exists():
             file.parent.mkdir(exist_ok=True)
             draft = file.with_suffix(f".{os.getpid()}")
-            torch.save(self._expect(check), draft)
+            torch.save(self._expect(self._checks[check]), draft)
             draft.replace(file)
         if not self._job.step:
             building.load_on_rank0(self._setup, self._checks[check].loads)
@@ -77,7 +77,7 @@ class KitTrial:
         try:
             self._checks[check].verify(setup, reference.expected, verdict)
         except SubjectError as error:
-            if not setup.fsdp and setup.param_dtype:
+            if not setup.sharding.fsdp and setup.param_dtype:
                 return Outcome(status="untested", message="only an imitation of the policy raised")
             if verdict.status == "wrong" and not stand_in:
                 error.earlier = _outcome(verdict)
@@ -90,37 +90,34 @@ class KitTrial:
             return Outcome(status="untested", message=reason)
         return _outcome(verdict)
 
-    def _setup_for(self, check: str) -> Setup:
-        return replace(self._setup, gradients=self._checks[check].gradients)
-
     @property
     def _cannot_be_saved(self) -> bool:
         setup = self._setup
         return setup.prequantized and setup.library.quantizes and setup.library.config() is None
 
     @cached_property
-    def _setup(self) -> Setup:
+    def _plain(self) -> Setup:
+        """Before the case's scenarios, and a user's model, have changed it."""
         job, case = self._job, self._job.case
-        setup = Setup(
-            libraries.library(self._adapter, self._recipe, case.fsdp),
-            rank=self._rank,
-            launch=job.step,
-            device=self._device,
-            seed=job.seed,
-            folder=job.scratch,
-            under_test=self._stages.under_test,
-        )
-        if not (case.fsdp and case.order and case.world_size):
-            return setup
         fsdp = None if case.fsdp == UNSHARDED else case.fsdp
-        setup = replace(setup, fsdp=fsdp, order=case.order, world_size=case.world_size)
-        if job.model:
+        return Setup(
+            libraries.library(self._adapter, self._recipe, fsdp),
+            Process(self._rank, job.step, self._device, job.scratch, self._stages.under_test),
+            Sharding(fsdp, case.order or "before"),
+            case.world_size or 2,
+            job.seed,
+        )
+
+    @cached_property
+    def _setup(self) -> Setup:
+        setup, case = self._plain, self._job.case
+        if self._job.model and not case.is_op:
             with setup.under_test():
-                setup = own_model.modify(setup, job.model, accelerate.NAME in case.scenarios)
+                setup = own_model.modify(setup, self._job.model, accelerate.NAME in case.scenarios)
         return scenarios.apply(case.scenarios, setup)
 
-    def _expect(self, check: str) -> _Reference:
-        expect, setup = self._checks[check].expect, self._setup_for(check)
+    def _expect(self, check: Check) -> _Reference:
+        expect, setup = check.expect, self._setup.for_reference(check.gradients)
         try:
             with self._stages.under_test():
                 return _Reference(expect(setup), building.rounding(setup))
@@ -132,22 +129,39 @@ class KitTrial:
 
     def _shared_reference(self, check: Check) -> Path | None:
         """The file in which rank 0 leaves the reference, for its peers and for like cases."""
-        case, setup = self._job.case, self._setup
+        case = self._job.case
         # An op's weights are under test themselves, and a user's model would fill the disk.
         if case.is_op or self._job.model:
             return None
-        depends_on = (
+        key = (
             case.backend,
-            case.recipe,
+            self._recipe,
+            libraries.has_fsdp1_call(self._adapter) and case.fsdp == "fsdp1",
             check.expect.__module__,
-            setup.model.name,
-            setup.sources,
-            [name for name in case.scenarios if scenarios.SCENARIOS[name].own_reference],
-            setup.param_dtype and (setup.param_dtype, setup.order, bool(setup.load) and setup.fsdp),
-            check.gradients and setup.fsdp == "fsdp2",
-            libraries.has_fsdp1_call(self._adapter) and setup.fsdp == "fsdp1",
+            check.expect.__qualname__,
+            reference_key(self._setup.for_reference(check.gradients), self._plain, case),
         )
-        return self._job.references / hashlib.sha256(repr(depends_on).encode()).hexdigest()
+        return self._job.references / hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+def reference_key(setup: Setup, plain: Setup, case: Case) -> dict[str, object]:
+    """Equal for two cases only if their references are given equal set-ups.
+
+    It goes through every field, so a new one counts with no change here. Functions cannot be
+    compared, so a case whose scenario put one in keeps its reference to itself.
+    """
+    key: dict[str, object] = {}
+    for name in (field.name for field in fields(setup)):
+        value = getattr(setup, name)
+        if isinstance(value, bool | int | float | str | torch.dtype | None):
+            key[name] = value
+        elif name == "sharding":
+            key[name] = value.fsdp, value.order  # all that `for_reference` leaves of it
+        elif name == "model":
+            key[name] = value.name
+        elif value != getattr(plain, name):
+            key[name] = case.id
+    return key
 
 
 def _outcome(verdict: Verdict) -> Outcome:

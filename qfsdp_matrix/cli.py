@@ -14,12 +14,12 @@ from qfsdp_matrix.errors import RunStopped, UsageError, moved_in_torch
 from qfsdp_matrix.runner import lifetime
 
 
-def _start_nursery(args: argparse.Namespace) -> None:
+def _start_fork_server(args: argparse.Namespace) -> None:
     """First of all, so that it loads torch while this process does."""
     if args.launcher in ("auto", "fork") and args.device != "cuda":
         from qfsdp_matrix.runner import links
 
-        links.start_nursery()
+        links.start_fork_server()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             lifetime.collect_rarely()
             atexit.register(gc.freeze)  # a last collection over torch takes most of a second
             if getattr(args, "forks", False):
-                _start_nursery(args)
+                _start_fork_server(args)
         command = importlib.import_module(f"qfsdp_matrix.commands.{args.command}")
         code: int = command.main(args)
         sys.stdout.flush()

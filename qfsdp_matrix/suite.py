@@ -115,16 +115,18 @@ class Suite:
     """Takes the job, the rank, the adapter, its recipe, the device and the way to report stages."""
     script: Callable[[Case, str, Adapter, Recipe, int], str]
     """A cell as a Python file that needs no harness. Takes its check and, last, the seed."""
+    short_script: Callable[[Case, str, Adapter, Recipe, int, Outcome | None], str | None]
+    """A shorter one, if the suite has one for the cell. It also takes the outcome, if known."""
     snippet: Callable[[Case, Adapter, Recipe], str]
     """The lines that set a case up in a user's own program."""
     whose_on_any_machine: Callable[[Case, Outcome], str | None]
     """For a failure of the control that has nothing to do with the device: whose it is."""
     smoke_check: str
     """The check that tells soonest whether ranks can train together."""
-    rehearsed_checks: tuple[str, ...]
+    warm_up_checks: tuple[str, ...]
     """Run on a float model before ranks are forked, so that no fork pays for torch's set-up."""
-    rehearsed_scenarios: tuple[str, ...]
-    """Those with a set-up of their own, which is rehearsed if the run has them."""
+    warm_up_scenarios: tuple[str, ...]
+    """Those with a set-up of their own, which is run there too if the run has them."""
     locate_model: Callable[[str | None, int | None], ModelSpec | None]
     """Takes --model and --layers."""
     preload_model: Callable[[ModelSpec], None]

@@ -15,25 +15,29 @@ import torch.distributed as dist
 from qfsdp_cases import libraries, scenarios
 from qfsdp_cases.kit import building, models
 from qfsdp_cases.kit.checks import forward
-from qfsdp_cases.kit.setups import Setup
+from qfsdp_cases.kit.setups import Process, Setup, Sharding
 from qfsdp_cases.kit.verdict import Verdict
 
 
 def _setup(case, adapter, rank):
     recipe = next(recipe for recipe in adapter.recipes if recipe.name == case.recipe)
     library = libraries.library(adapter, scenarios.recipe_for(case.scenarios, recipe), case.fsdp)
-    setup = Setup(library, case.fsdp, case.order, case.world_size, rank, gradients=False)
+    setup = Setup(library, Process(rank), Sharding(case.fsdp, case.order), case.world_size)
     return scenarios.apply(case.scenarios, setup)
 
 
 def _by_hand(setup, subject, code):
-    if setup.order == "after":
+    if setup.sharding.order == "after":
         subject.dtype = setup.dtype
-    names = {"model": subject.model, "blocks": models.blocks(subject.model), "rank": setup.rank}
-    names |= {"device": setup.device, "calibrate": subject.calibrate}
+    names = {
+        "model": subject.model,
+        "blocks": models.block_names(subject.model),
+        "rank": setup.process.rank,
+    }
+    names |= {"device": setup.process.device, "calibrate": subject.calibrate}
     torch.manual_seed(setup.seed)
     *alone, together = re.split("# Call init_process_group only here.*", code)
-    if setup.rank0_load and setup.rank:
+    if setup.sharding.rank0_load and setup.process.rank:
         for parameter in subject.model.parameters():
             parameter.data *= 3
     own, subject.sources = subject.sources, setup.sources
@@ -63,7 +67,7 @@ def _with_accelerate(setup, subject, code):
     with accelerated.launched(setup.load.args[0]), mock.patch("accelerate.Accelerator", on_a_cpu):
         exec(code, names)
     subject.model = names["model"]
-    accelerated.prove_fsdp(subject.model, names["accelerator"], setup)
+    accelerated.prove_fsdp(subject.model, names["accelerator"], setup.sharding.fsdp)
 
 
 def _rank(case, adapter, code, rank, folder):
@@ -75,7 +79,8 @@ def _rank(case, adapter, code, rank, folder):
             if "lora_B" in name:
                 parameter.data.zero_()
 
-    expected = forward.expect(replace(real, after_loading=as_peft_starts) if real.load else real)
+    unsharded = replace(real, after_loading=as_peft_starts) if real.load else real
+    expected = forward.expect(unsharded.for_reference(gradients=False))
     paste = _with_accelerate if real.load else _by_hand
     # The kit builds the float model, and all the rest is the snippet's doing.
     same = {"quantize": lambda model, _: model, "quantize_sharded": lambda model, _: model}
@@ -84,10 +89,11 @@ def _rank(case, adapter, code, rank, folder):
         library=replace(real.library, **same),
         load=real.load and (lambda model, quantize, seed: model),
         after_loading=lambda model: None,
+        rounding=building.rounding(real),
+    ).with_sharding(
         after_quantizing=lambda model: None,
         after_sharding=(),
         rank0_load=False,
-        rounding=building.rounding(real),
         shard=lambda _, subject: paste(real, subject, code),
     )
     store = f"file://{folder}/store"
@@ -110,12 +116,12 @@ def problem(case, adapter, code):
     """Empty if the lines work. Call it in a process that has run no torch op."""
     context, ranks = multiprocessing.get_context("fork"), range(case.world_size)
     with tempfile.TemporaryDirectory() as folder:
-        crew = [
+        processes = [
             context.Process(target=_report, args=(case, adapter, code, r, folder)) for r in ranks
         ]
-        for process in crew:
+        for process in processes:
             process.start()
-        for process in crew:
+        for process in processes:
             process.join(120)
             process.kill()
         files = (Path(folder, f"rank{rank}") for rank in ranks)

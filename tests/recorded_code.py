@@ -1,5 +1,5 @@
-"""Runs the code that a run holds: every finding's script, a sample of passing cells' scripts, and
-every snippet. It exits 1 if one disagrees with its cell.
+"""Writes a run's code afresh and runs it: every finding's script, a passing cell's for each check
+and each scenario, and every snippet. It exits 1 if one disagrees with its cell.
 """
 
 import argparse
@@ -16,7 +16,11 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
+from qfsdp_cases.repro.scripts import COMPARED
 from qfsdp_matrix.analysis.findings import findings
+from qfsdp_matrix.commands.generated_code import add_code
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results import files, ids
 from qfsdp_matrix.results.cells import RED
 from qfsdp_matrix.results.signatures import normalize
@@ -29,8 +33,9 @@ def run_script(text, cell_id):
 
     -S hides an editable install. The others keep their paths, or they would compile again.
     """
-    paths = sysconfig.get_paths()
-    places = {"PYTHONPATH": paths["purelib"], "PATH": f"{paths['scripts']}:{os.environ['PATH']}"}
+    installed = [entry for entry in sys.path if entry.endswith("-packages")]
+    programs = [sysconfig.get_path("scripts"), os.environ["PATH"]]
+    places = {"PYTHONPATH": os.pathsep.join(installed), "PATH": os.pathsep.join(programs)}
     case = ids.parse(cell_id)[0]
     ours = case.backend == "native" or "shardable" in case.scenarios
     with tempfile.TemporaryDirectory() as folder:
@@ -60,7 +65,7 @@ def disagreement(cell, done):
             "wrong": cell.message.partition(": ")[0],
             "error": normalize(cell.message.partition(": ")[2] or cell.message, 50),
             "crash": "SIG",
-            "hang": "hang",
+            "hang": "Timeout (",
         }[cell.status]
         said = "\n".join(normalize(line, 2000) for line in done.stdout.splitlines())
         agrees = done.returncode == 1 and (sign in said or sign in done.stdout)
@@ -103,15 +108,23 @@ def serve():
     )
 
 
-def _scripts(results, passes):
-    from qfsdp_matrix.planning.matrix import Matrix
-    from qfsdp_matrix.planning.settings import Selection
+def passing_sample(results):
+    """A passing cell of each check, op and scenario, and of each short script of each backend."""
+    sample = {}
+    for cell in sorted(results.cells, key=lambda cell: cell.backend == "control"):
+        if cell.status == "pass":
+            is_short = cell.scenario == "base" and cell.check in COMPARED
+            for kind in (cell.check, cell.scenario, is_short and (cell.backend, cell.check)):
+                sample.setdefault(kind, cell)
+    return list({cell.id: cell for cell in sample.values()}.values())
 
-    matrix = Matrix(Selection(seed=results.run.seed))
+
+def _scripts(results, matrix, passes):
     red = [f.scripted(results) for f in findings(results) if f.example.status in RED]
     green = [cell for cell in results.cells if cell.status == "pass"]
-    for cell in (*red, *random.Random(0).sample(green, min(passes, len(green)))):
-        yield cell, results.scripts.get(cell.id) or matrix.script(cell.case, cell.check)
+    more = random.Random(0).sample(green, min(passes, len(green)))
+    for cell in (*red, *passing_sample(results), *more):
+        yield cell, matrix.script(cell.case, cell.check, cell)
 
 
 def _stamped(name, code):
@@ -119,7 +132,7 @@ def _stamped(name, code):
     return f"{name}#{zlib.crc32(code.encode()):x}"
 
 
-def _jobs(results, passes, wanted):
+def _jobs(results, matrix, passes, wanted):
     """Each returns some stamped names, with what is wrong with each."""
 
     def script(cell, text):
@@ -128,12 +141,14 @@ def _jobs(results, passes, wanted):
     def snippets(backend, own):
         return {_stamped(c, own[c]): said for c, said in snippet_problems(backend, own).items()}
 
-    for cell, text in sorted(_scripts(results, passes), key=lambda pair: pair[0].status != "hang"):
+    scripts = _scripts(results, matrix, passes)
+    for cell, text in sorted(scripts, key=lambda pair: pair[0].status != "hang"):
         if wanted(_stamped(cell.id, text)):
             yield partial(script, cell, text)
     groups = defaultdict(dict)
-    simplest_last = sorted(results.snippets.items(), key=lambda pair: "/base/" in pair[0])
-    for code, case in {code: case for case, code in simplest_last}.items():
+    simplest_last = sorted(results.snippets, key=lambda case: "/base/" in case)
+    written = {matrix.snippet(ids.parse(f"{case}/forward")[0]): case for case in simplest_last}
+    for code, case in written.items():
         if wanted(_stamped(case, code)):
             groups[case.partition("/")[0], "accelerate" in case][case] = code
     for (backend, _), own in groups.items():
@@ -143,11 +158,20 @@ def _jobs(results, passes, wanted):
 def main():
     parser = argparse.ArgumentParser("nox -s code --", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=Path("reports/full.json"))
-    parser.add_argument("--passes", type=int, default=20, help="the size of the sample")
+    parser.add_argument("--passes", type=int, default=0, help="more passing cells, at random")
+    parser.add_argument("--write", action="store_true", help="store the code, and run none")
     parser.add_argument("--split", metavar="K/N", default="1/1")
     parser.add_argument("--resume", action="store_true", help="skip what has agreed")
     parser.add_argument("--out", type=Path, default=Path("qfsdp-results/code"))
     args = parser.parse_args()
+    results = files.load(args.results)
+    matrix = Matrix(Selection(profile="full", seed=results.run.seed))
+    if args.write:
+        results.scripts, results.snippets = {}, {}
+        if problems := add_code(results, matrix):
+            sys.exit("\n".join(problems))
+        files.save_record(results, args.results)
+        return 0
     part, parts = map(int, args.split.split("/"))
     args.out.mkdir(parents=True, exist_ok=True)
     journal = args.out / f"agreed-{part}-of-{parts}.txt"
@@ -160,7 +184,7 @@ def main():
     if not hides_this_package():
         parser.error("the scripts could import this package: install it with pip's -e")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = list(_jobs(files.load(args.results), args.passes, wanted))
+        jobs = list(_jobs(results, matrix, args.passes, wanted))
         for future in as_completed(map(pool.submit, jobs)):
             for name, problem in future.result().items():
                 print(f"DISAGREES {name}\n{problem}\n" if problem else f"agrees {name}", flush=True)

@@ -56,10 +56,10 @@ def test_a_model_that_accelerate_did_not_shard_is_our_fault(monkeypatch):
     )
     accelerator = SimpleNamespace(process_index=0, num_processes=2)
     with pytest.raises(HarnessFault, match="no fsdp2 blocks"):
-        accelerated.prove_fsdp(nn.Linear(1, 1), accelerator, SimpleNamespace(fsdp="fsdp2"))
+        accelerated.prove_fsdp(nn.Linear(1, 1), accelerator, "fsdp2")
     accelerator.num_processes = 1
     with pytest.raises(HarnessFault, match="for 0 of 1"):
-        accelerated.prove_fsdp(nn.Linear(1, 1), accelerator, SimpleNamespace(fsdp="fsdp2"))
+        accelerated.prove_fsdp(nn.Linear(1, 1), accelerator, "fsdp2")
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_a_mixture_is_judged_on_what_can_be_quantized(tmp_path, cli):
 def test_a_model_with_a_text_config_is_taken_for_its_text_model(tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "text_config": SMALL}))
     model = own_model.skeleton(ModelSpec(f"hf:{tmp_path}", 2))
-    assert len(models.blocks(model)) == 2
+    assert len(models.block_names(model)) == 2
     assert model.get_input_embeddings().weight.shape == (96, 64)
 
 

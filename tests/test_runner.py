@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from product import TOY, TOYS, program, run, statuses, toy
-from qfsdp_matrix.runner.site import deal_gpus
+from qfsdp_matrix.runner.run_config import deal_gpus
 
 MIXED = "fsdp2/after/mixed_bf16"
 LOUD = [

@@ -14,7 +14,7 @@ from product import run
 from qfsdp_cases import scenarios
 from qfsdp_cases.kit import building, tensors, weights
 from qfsdp_cases.kit.library import Library
-from qfsdp_cases.kit.setups import Setup
+from qfsdp_cases.kit.setups import Process, Setup, Sharding
 from qfsdp_matrix import Recipe, native
 from qfsdp_matrix.shardable.layer import layers_of
 
@@ -37,7 +37,7 @@ class Seen:
         dtype = scenarios.recipe_for(names, Recipe("float")).dtype
         library = Library(self.quantize, self.quantize, trainable=not frozen)
         library = replace(library, dtype=getattr(torch, dtype))
-        setup = Setup(library, fsdp, order, RANKS, dist.get_rank())
+        setup = Setup(library, Process(dist.get_rank()), Sharding(fsdp, order), RANKS)
         setup = scenarios.apply(names, setup)
         build = setup.model.build
         setup = replace(setup, model=replace(setup.model, build=lambda: self.watched(build())))

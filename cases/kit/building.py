@@ -30,19 +30,15 @@ def _given(setup: Setup, other_weights: bool) -> Subject:
             if parameter.is_floating_point():
                 parameter.data = setup.rounded(parameter.data)
     return Subject(
-        model.to(setup.device),
+        model.to(setup.process.device),
         setup.library.dequantize,
         setup.model.sample,
         setup.seed,
-        setup.device,
+        setup.process.device,
         setup.sources,
         setup.library.dtype,
         not (setup.model.foreign or setup.load),
     )
-
-
-def _blocks(setup: Setup, model: nn.Module) -> list[str]:
-    return models.blocks(model) if setup.model.blocks is None else [*setup.model.blocks]
 
 
 def _load(
@@ -73,10 +69,10 @@ def reference(setup: Setup, quantize: bool = True) -> Subject:
     """The same recipe on the unsharded model. Build it only while no process group exists."""
     shapes = _float_shapes(setup) if setup.param_dtype else None
     subject = _given(setup, False)
-    like_fsdp2 = setup.gradients and setup.fsdp == "fsdp2"
-    blocks = _blocks(setup, subject.model) if like_fsdp2 else []
+    like_fsdp2 = setup.sharding.fsdp == "fsdp2"
+    blocks = models.block_names(subject.model) if like_fsdp2 else []
     # A model that is already sharded calibrates under its mixed-precision policy.
-    if setup.param_dtype and setup.order == "after":
+    if setup.param_dtype and setup.sharding.order == "after":
         subject.dtype, subject.cast = setup.dtype, shapes
     with setup.under_test("reference", shared=True):
         torch.manual_seed(setup.seed)
@@ -115,8 +111,8 @@ def load_on_rank0(setup: Setup, count: int = 1) -> None:
 
     As from a quantized checkpoint, they are untouched by the other ranks' stand-in weights.
     """
-    if setup.rank0_load and setup.rank == 0 and setup.order == "before":
-        setup.loaded.extend(reference(setup).model for _ in range(count))
+    if setup.sharding.rank0_load and setup.process.rank == 0 and setup.sharding.order == "before":
+        setup.process.loaded.extend(reference(setup).model for _ in range(count))
 
 
 def sharded(
@@ -131,33 +127,33 @@ def sharded(
     Other weights come with another seed for the library, as a new process would have. `using`
     stands in for the library's call.
     """
-    shapes = _float_shapes(setup) if setup.param_dtype and not setup.fsdp else None
-    loading = setup.rank0_load and not other_weights and quantize
-    other = other_weights or (loading and setup.rank != 0)
+    shapes = _float_shapes(setup) if setup.param_dtype and not setup.sharding.fsdp else None
+    loading = setup.sharding.rank0_load and not other_weights and quantize
+    other = other_weights or (loading and setup.process.rank != 0)
     seed = derive_seed(setup.seed, "again") if other_weights or other_seed else setup.seed
     subject = _given(setup, other)
     subject.sources, subject.is_reference = [setup.source], False
-    blocks = _blocks(setup, subject.model)
+    blocks = models.block_names(subject.model)
     standard = quantize and not (other_weights or other_seed)
-    first = setup.order == "before" and quantize
+    first = setup.sharding.order == "before" and quantize
 
     with setup.under_test("quantize", standard):
         torch.manual_seed(seed)
         _load(setup, subject, other, first, using)
-    if loading and first and setup.rank == 0:
-        subject.model = setup.loaded.pop()
+    if loading and first and setup.process.rank == 0:
+        subject.model = setup.process.loaded.pop()
     with setup.under_test("shard", standard):
         if first:
-            setup.after_quantizing(subject.model)
-        if setup.shard:
-            setup.shard(setup, subject)
+            setup.sharding.after_quantizing(subject.model)
+        if setup.sharding.shard:
+            setup.sharding.shard(setup, subject)
         else:
             subject.model = wrap_and_shard(setup, subject.model, blocks, loading)
         if setup.param_dtype:
             subject.dtype, subject.cast = setup.dtype, shapes
-        for step in setup.after_sharding:
+        for step in setup.sharding.after_sharding:
             step(subject)
-    if setup.order == "after" and quantize:
+    if setup.sharding.order == "after" and quantize:
         with setup.under_test("quantize", standard):
             torch.manual_seed(seed)
             subject.model = (using or setup.library.quantize_sharded)(
@@ -167,9 +163,9 @@ def sharded(
 
 
 def wrap_and_shard(setup: Setup, model: nn.Module, blocks: list[str], loading: bool) -> nn.Module:
-    broadcast = loading and setup.fsdp != "fsdp1"
-    state = model.state_dict() if broadcast and setup.rank == 0 else {}
-    for wrap in setup.before_sharding:
+    broadcast = loading and setup.sharding.fsdp != "fsdp1"
+    state = model.state_dict() if broadcast and setup.process.rank == 0 else {}
+    for wrap in setup.sharding.before_sharding:
         model = wrap(model, blocks, setup)
     model = shard(setup, model, blocks, sync=loading)
     if broadcast:

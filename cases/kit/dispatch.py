@@ -116,7 +116,7 @@ def try_fsdp2_ops(
             verdict.wrong("an op gives another shape", f"{op} gives {len(replayed)} pieces")
         # Every tensor so far, since a write into a view must reach its base.
         for key in twins if torch_private.writes(op) else twins.keys() & recorded:
-            _compare(op, twins[key], mirrors[key], values, verdict)
+            _compare_replayed(op, twins[key], mirrors[key], values, verdict)
     needed = sorted({str(call[0]) for call in calls})
     verdict.metrics |= {"needed": needed, "missing": sorted(missing)}
     if missing:
@@ -125,7 +125,7 @@ def try_fsdp2_ops(
         )
 
 
-def _compare(
+def _compare_replayed(
     op: Any,
     made: Any,
     wanted: Tensor | None,

@@ -21,8 +21,6 @@ class Blueprint:
     """Gives other weights to a model that builds the same ones whatever the seed."""
     foreign: bool = False
     """It is a user's, whose parameters may have any dtype, and whose output any form."""
-    blocks: tuple[str, ...] | None = None
-    """Their names, if those are known beforehand."""
 
 
 def features(width: int) -> Callable[[torch.Generator, int], Tensor]:
@@ -147,7 +145,7 @@ def uneven(ranks: int) -> Blueprint:
     return Blueprint(f"head_of_{rows}", lambda: Stack(_pair(), rows), _FEATURES)
 
 
-def blocks(model: nn.Module) -> list[str]:
+def block_names(model: nn.Module) -> list[str]:
     """The names of the modules that users wrap: the members of the outermost lists of layers."""
     names: list[str] = []
     for name, module in model.named_modules():

@@ -48,7 +48,7 @@ def _kind(tensor: Tensor) -> type:
 
 def _batch(setup: Setup, width: int) -> Tensor:
     batch = torch.randn(models.TOKENS, width, generator=torch.Generator().manual_seed(setup.seed))
-    return batch.to(setup.device, setup.library.dtype)
+    return batch.to(setup.process.device, setup.library.dtype)
 
 
 def _sample(setup: Setup, shape: tuple[int, ...], index: int) -> Sample:
@@ -62,7 +62,7 @@ def _sample(setup: Setup, shape: tuple[int, ...], index: int) -> Sample:
             with torch.no_grad():
                 model(_batch(setup, shape[-1]))
 
-    model = nn.Sequential(layer).to(setup.device, dtype)
+    model = nn.Sequential(layer).to(setup.process.device, dtype)
     quantized = setup.library.quantize(model, calibrate)
     # The parameter itself: some layers compute `.weight` when it is read.
     parameters = dict(quantized.named_parameters()) | dict(quantized.named_buffers())
@@ -173,7 +173,7 @@ def _attempts(calls: dict[str, Any], setup: Setup) -> list[Attempt]:
     return attempts
 
 
-def _op_check(op: Op) -> Check:
+def op_check(op: Op) -> Check:
     def verify(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
         """One spelling that raises must not hide another that is silently wrong."""
         raised = []
@@ -195,9 +195,8 @@ def _dispatch(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
         with setup.under_test():
             return _sample(setup, shape, index).weight
 
-    dispatch.try_fsdp2_ops(make, partial(_values, setup), setup.device, verdict)
+    dispatch.try_fsdp2_ops(make, partial(_values, setup), setup.process.device, verdict)
 
 
-OP_CHECKS = {name: _op_check(op) for name, op in OPS.items()} | {
-    DISPATCH: Check(partial(_attempts, {DISPATCH: None}), _dispatch, launches=lambda _: (2,))
-}
+DISPATCH_CHECK = Check(partial(_attempts, {DISPATCH: None}), _dispatch, launches=lambda _: (2,))
+OP_CHECKS = {name: op_check(op) for name, op in OPS.items()} | {DISPATCH: DISPATCH_CHECK}

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import Shard, distribute_tensor
 
 Call = Callable[[Tensor, Tensor], Any]
 """Takes the weight `w`, and `v`, another weight of the same shape."""
@@ -56,10 +58,7 @@ def _copy(w: Tensor, v: Tensor) -> Tensor:
 
 
 def _distribute(w: Tensor, v: Tensor) -> Tensor:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
-
-    mesh = init_device_mesh(w.device.type, (torch.distributed.get_world_size(),))
+    mesh = dist.init_device_mesh(w.device.type, (dist.get_world_size(),))
     return distribute_tensor(w, mesh, [Shard(0)]).full_tensor()
 
 

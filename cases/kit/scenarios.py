@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 
-from . import models, torch_private
+from . import models
 from .setups import Setup, Wrap
 from .subjects import Subject
 from .tensor_parallel import parallelize
+from .torch_private import checkpoint_wrapper, never_fall_back_to_eager
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,6 @@ class Scenario:
     """It is for recipes that store frozen quantized weights."""
     dtype: Literal["bfloat16"] | None = None
     """Of the float model, in place of the recipe's."""
-    own_reference: bool = False
-    """It changes the reference in a way that the model's name and the dtypes do not show."""
     cpu_collectives: bool = False
     """Even on GPUs, the process group must carry tensors that are on the CPU."""
 
@@ -45,11 +44,11 @@ def _model(blueprint: models.Blueprint, min_ranks: int = 1) -> Scenario:
 
 
 def _wrapping(setup: Setup, wrap: Wrap) -> Setup:
-    return replace(setup, before_sharding=(*setup.before_sharding, wrap))
+    return setup.with_sharding(before_sharding=(*setup.sharding.before_sharding, wrap))
 
 
-def _options(setup: Setup, **options: Any) -> Setup:
-    return replace(setup, fsdp_options={**setup.fsdp_options, **options})
+def _with_options(setup: Setup, **options: Any) -> Setup:
+    return setup.with_sharding(options={**setup.sharding.options, **options})
 
 
 def _pairs(ranks: int) -> bool:
@@ -59,9 +58,9 @@ def _pairs(ranks: int) -> bool:
 def _mixed(dtype: torch.dtype) -> Scenario:
     def modify(setup: Setup) -> Setup:
         setup = replace(setup, param_dtype=dtype)
-        if setup.fsdp == "fsdp1":
-            return _options(setup, mixed_precision=fsdp.MixedPrecision(param_dtype=dtype))
-        return _options(setup, mp_policy=fsdp.MixedPrecisionPolicy(dtype))
+        if setup.sharding.fsdp == "fsdp1":
+            return _with_options(setup, mixed_precision=fsdp.MixedPrecision(param_dtype=dtype))
+        return _with_options(setup, mp_policy=fsdp.MixedPrecisionPolicy(dtype))
 
     return Scenario(modify, sets=("param_dtype",))
 
@@ -71,24 +70,24 @@ def _warm(setup: Setup) -> Setup:
         subject.backward("warm")
         subject.model.zero_grad()
 
-    return replace(setup, after_sharding=(*setup.after_sharding, step))
+    return setup.with_sharding(after_sharding=(*setup.sharding.after_sharding, step))
 
 
 def _cpu_offload(setup: Setup) -> Setup:
-    if setup.fsdp == "fsdp1":
-        return _options(setup, cpu_offload=fsdp.CPUOffload(offload_params=True))
-    return _options(setup, offload_policy=fsdp.CPUOffloadPolicy(torch.cuda.is_available()))
+    if setup.sharding.fsdp == "fsdp1":
+        return _with_options(setup, cpu_offload=fsdp.CPUOffload(offload_params=True))
+    return _with_options(setup, offload_policy=fsdp.CPUOffloadPolicy(torch.cuda.is_available()))
 
 
 def recompute(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
     for name in blocks:
-        model.set_submodule(name, torch_private.checkpoint_wrapper(model.get_submodule(name)))
-    return model if blocks else torch_private.checkpoint_wrapper(model)
+        model.set_submodule(name, checkpoint_wrapper(model.get_submodule(name)))
+    return model if blocks else checkpoint_wrapper(model)
 
 
 def _compile(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
-    if not setup.launch:  # later launches only load a checkpoint, which compiling has no part in
-        torch_private.never_fall_back_to_eager()
+    if not setup.process.launch:  # later launches only load a checkpoint, and need no compiling
+        never_fall_back_to_eager()
         for name in blocks or [""]:
             # Inductor's fused kernels round differently from the reference's, which a quantizer
             # magnifies. This backend traces all the same, and keeps the bits.
@@ -97,7 +96,7 @@ def _compile(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
 
 
 def _with_inductor(model: nn.Module, blocks: list[str], setup: Setup | None = None) -> nn.Module:
-    torch_private.never_fall_back_to_eager()
+    never_fall_back_to_eager()
     for name in blocks or [""]:
         model.get_submodule(name).compile()
     return model
@@ -106,7 +105,7 @@ def _with_inductor(model: nn.Module, blocks: list[str], setup: Setup | None = No
 def _inductor(setup: Setup) -> Setup:
     def compile_the_reference(model: nn.Module) -> None:
         setup.adjust_reference(model)
-        _with_inductor(model, models.blocks(model))
+        _with_inductor(model, models.block_names(model))
 
     return replace(_wrapping(setup, _with_inductor), adjust_reference=compile_the_reference)
 
@@ -119,37 +118,37 @@ def _in_float32(layer: Any, dtype: torch.dtype) -> None:
     layer.register_forward_hook(lambda _, x, output: output.to(dtype))
 
 
-def _mixed_dtypes(setup: Setup) -> Setup:
-    def upcast(model: nn.Module) -> None:
-        for name, layer in model.named_modules():
-            own = list(layer.parameters(recurse=False))
-            if ".lora_" in name:  # peft's, which cast their inputs themselves
-                layer.float()
-            elif own and (name.endswith("lora") or "Norm" in type(layer).__name__):
-                _in_float32(layer, setup.dtype)
+def upcast_norms_and_adapters(model: nn.Module, dtype: torch.dtype) -> None:
+    for name, layer in model.named_modules():
+        own = list(layer.parameters(recurse=False))
+        if ".lora_" in name:  # peft's, which cast their inputs themselves
+            layer.float()
+        elif own and (name.endswith("lora") or "Norm" in type(layer).__name__):
+            _in_float32(layer, dtype)
 
-    return replace(setup, after_loading=upcast)
+
+def _mixed_dtypes(setup: Setup) -> Setup:
+    return replace(setup, after_loading=lambda model: upcast_norms_and_adapters(model, setup.dtype))
 
 
 def _flat_params(setup: Setup) -> Setup:
     # A flat parameter is all frozen or all trainable, so users wrap their adapters apart.
-    return _options(replace(setup, adapters_apart=True), use_orig_params=False)
+    return _with_options(setup.with_sharding(adapters_apart=True), use_orig_params=False)
 
 
 def _hsdp(setup: Setup) -> Setup:
-    setup = replace(setup, mesh_names=("replicate", "shard"))
-    if setup.fsdp == "fsdp1":
-        return _options(setup, sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD)
+    setup = setup.with_sharding(mesh_names=("replicate", "shard"))
+    if setup.sharding.fsdp == "fsdp1":
+        return _with_options(setup, sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD)
     return setup
 
 
 def _tensor_parallel(setup: Setup) -> Setup:
+    split = _wrapping(setup, lambda model, blocks, setup: parallelize(model, setup.mesh["tp"]))
     return replace(
-        _wrapping(setup, lambda model, blocks, setup: parallelize(model, setup.mesh["tp"])),
+        split.with_sharding(mesh_names=("dp", "tp"), reordered=True),
         model=models.ONE_BLOCK,
-        mesh_names=("dp", "tp"),
         source_of=lambda rank: setup.source_of(rank // 2),  # a pair runs the same batches
-        reordered=True,
     )
 
 
@@ -169,18 +168,18 @@ SCENARIOS = {
     "warm": Scenario(_warm, only_order="after"),
     "mixed_bf16": _mixed(torch.bfloat16),
     "mixed_fp16": _mixed(torch.float16),
-    "mixed_dtypes": Scenario(_mixed_dtypes, dtype="bfloat16", own_reference=True),
+    "mixed_dtypes": Scenario(_mixed_dtypes, dtype="bfloat16"),
     "tied": _model(models.TIED),
     "moe": _model(models.EXPERTS, min_ranks=2),
     "transformer": _model(models.DECODER),
     "rank0_load": Scenario(
-        lambda setup: replace(setup, rank0_load=True), fits=lambda ranks: ranks >= 2
+        lambda setup: setup.with_sharding(rank0_load=True), fits=lambda ranks: ranks >= 2
     ),
     "cpu_offload": Scenario(_cpu_offload, cpu_collectives=True),
     "tensor_parallel": Scenario(_tensor_parallel, (MODEL, "the mesh"), world_size=4, fits=_pairs),
     "recompute": Scenario(lambda setup: _wrapping(setup, recompute)),
     "compile": Scenario(lambda setup: _wrapping(setup, _compile), sets=("the compiler",)),
-    "inductor": Scenario(_inductor, sets=("the compiler",), own_reference=True),
+    "inductor": Scenario(_inductor, sets=("the compiler",)),
     "flat_params": Scenario(_flat_params, only_fsdp="fsdp1"),
     "hsdp": Scenario(_hsdp, ("the mesh",), world_size=4, fits=_pairs),
 }

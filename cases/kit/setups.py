@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -56,51 +56,38 @@ def _full_state_dict(subject: Subject) -> Mapping[str, Any]:
 
 
 @dataclass(frozen=True)
-class Setup:
-    library: Library
-    fsdp: str | None = "fsdp2"
-    """None leaves FSDP out, to see whether an error needs it."""
-    order: str = "before"
-    world_size: int = 2
-    """The case's. A check's later launches may have other sizes."""
+class Process:
+    """Which rank this is, and where it runs. No reference's value may depend on it."""
+
     rank: int = 0
     launch: int = 0
+    """Counts a check's launches, of which `reshard` has several."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    seed: int = 0
     folder: Path = Path()
     """Shared by the ranks, and by the case's launches."""
     under_test: UnderTest = lambda stage=None, shared=False: nullcontext()
-    rounding: float = 0.0
-    """See `building.rounding`."""
-    gradients: bool = True
-    """The check compares gradients with the reference's."""
-    stand_in: bool = False
-    """The reference is to be a float model, since the quantized one raised."""
-    bookkeeping: bool = True
-    """Off in a script, which needs no figures, and need not tell a refusal from a fault."""
+    loaded: list[nn.Module] = field(default_factory=list)
+    """See `building.load_on_rank0`."""
 
-    # What scenarios change.
-    model: models.Blueprint = models.BASE
-    source_of: Callable[[int], int] = lambda rank: rank
-    """Whose batches a rank runs."""
-    param_dtype: torch.dtype | None = None
+
+@dataclass(frozen=True)
+class Sharding:
+    """How the model under test is sharded. See `Setup.for_reference` for what a reference sees."""
+
+    fsdp: str | None = "fsdp2"
+    """None leaves FSDP out, to see whether an error needs it."""
+    order: str = "before"
     mesh_names: tuple[str, str] | None = None
     """Of a 2-D mesh, whose second dimension is a pair of ranks."""
     reordered: bool = False
     """Outputs are summed in another order than the reference's."""
-    load: Load | None = None
-    """Quantizes the model and adds adapters, in place of the kit's own calls."""
-    after_loading: Callable[[nn.Module], None] = _leave
-    prequantized: bool = False
-    from_checkpoint: Callable[[nn.Module], nn.Module] | None = None
-    """For a user's model that was saved quantized: gives it, in place of its float stand-in."""
+    rank0_load: bool = False
     after_quantizing: Callable[[nn.Module], None] = _leave
-    adjust_reference: Callable[[nn.Module], None] = _leave
+    before_sharding: tuple[Wrap, ...] = ()
     shard: "Callable[[Setup, Subject], None] | None" = None
     """Shards a subject, in place of the kit's own calls."""
-    before_sharding: tuple[Wrap, ...] = ()
     after_sharding: tuple[Callable[[Subject], None], ...] = ()
-    fsdp_options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
     """Keyword arguments for this generation of FSDP."""
     adapters_apart: bool = False
     """Whether LoRA's layers are units of their own, beside the blocks."""
@@ -108,13 +95,55 @@ class Setup:
     """For FSDP1. Takes the model and its units."""
     full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict
     full_state_on_rank0_only: bool = False
-    rank0_load: bool = False
-    loaded: list[nn.Module] = field(default_factory=list)
-    """See `building.load_on_rank0`."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The fields after `sharding` are read for the reference and the sharded model alike."""
+
+    library: Library
+    process: Process = field(default_factory=Process)
+    sharding: Sharding = field(default_factory=Sharding)
+    world_size: int = 2
+    """The case's. A check's later launches may have other sizes."""
+    seed: int = 0
+    model: models.Blueprint = models.BASE
+    source_of: Callable[[int], int] = lambda rank: rank
+    """Whose batches a rank runs."""
+    param_dtype: torch.dtype | None = None
+    load: Load | None = None
+    """Quantizes the model and adds adapters, in place of the kit's own calls."""
+    after_loading: Callable[[nn.Module], None] = _leave
+    prequantized: bool = False
+    from_checkpoint: Callable[[nn.Module], nn.Module] | None = None
+    """For a user's model that was saved quantized: gives it, in place of its float stand-in."""
+    adjust_reference: Callable[[nn.Module], None] = _leave
+    stand_in: bool = False
+    """The reference is to be a float model, since the quantized one raised."""
+    rounding: float = 0.0
+    """See `building.rounding`."""
+
+    def with_sharding(self, **changes: Any) -> "Setup":
+        return replace(self, sharding=replace(self.sharding, **changes))
+
+    def for_reference(self, gradients: bool) -> "Setup":
+        """Without `sharding`, but for the two facts that a reference imitates.
+
+        FSDP2 sums gradients in its own order, and a model that is quantized after sharding
+        calibrates under its mixed-precision policy.
+        """
+        like_fsdp2 = gradients and self.sharding.fsdp == "fsdp2"
+        order = self.sharding.order if self.param_dtype else "before"
+        return replace(self, sharding=Sharding("fsdp2" if like_fsdp2 else None, order))
+
+    def under_test(
+        self, stage: str | None = None, shared: bool = False
+    ) -> AbstractContextManager[None]:
+        return self.process.under_test(stage, shared)
 
     @property
     def source(self) -> int:
-        return self.source_of(self.rank)
+        return self.source_of(self.process.rank)
 
     @property
     def sources(self) -> list[int]:
@@ -131,7 +160,7 @@ class Setup:
 
     @property
     def output_tolerance(self) -> float:
-        return max(tolerance(self.dtype, self.reordered), 1.5 * self.rounding)
+        return max(tolerance(self.dtype, self.sharding.reordered), 1.5 * self.rounding)
 
     @property
     def gradient_tolerance(self) -> float:
@@ -141,10 +170,9 @@ class Setup:
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        if not self.mesh_names:
-            return init_device_mesh(self.device.type, (dist.get_world_size(),))
-        shape = dist.get_world_size() // 2, 2
-        return init_device_mesh(self.device.type, shape, mesh_dim_names=self.mesh_names)
+        names, ranks = self.sharding.mesh_names, dist.get_world_size()
+        shape = (ranks // 2, 2) if names else (ranks,)
+        return init_device_mesh(self.process.device.type, shape, mesh_dim_names=names)
 
     def rounded(self, weight: torch.Tensor) -> torch.Tensor:
         """Exact in both dtypes, so it cannot matter whether a library casts or quantizes first."""

@@ -6,36 +6,37 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 
-from . import torch_private
 from .setups import Setup
+from .torch_private import tree_map_only
 
 
 def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False) -> nn.Module:
     """Each block is a unit, inside the root's. `sync` has FSDP1 take the weights from rank 0."""
-    if setup.fsdp is None:
+    sharding = setup.sharding
+    if sharding.fsdp is None:
         return model
-    if setup.fsdp == "fsdp1" and not setup.mesh_names:
+    if sharding.fsdp == "fsdp1" and not sharding.mesh_names:
         mesh = None
     else:
-        mesh = setup.mesh["dp"] if "dp" in (setup.mesh_names or ()) else setup.mesh
+        mesh = setup.mesh["dp"] if "dp" in (sharding.mesh_names or ()) else setup.mesh
     units = [model.get_submodule(name) for name in blocks]
-    if setup.adapters_apart:
+    if sharding.adapters_apart:
         units += [
             module
             for name, module in model.named_modules()
             if "lora" in name and list(module.parameters(recurse=False))
         ]
-    if setup.fsdp == "fsdp2":
+    if sharding.fsdp == "fsdp2":
         for unit in (*units, model):
-            fsdp.fully_shard(unit, mesh=mesh, **setup.fsdp_options)
+            fsdp.fully_shard(unit, mesh=mesh, **sharding.options)
         return model
     return fsdp.FullyShardedDataParallel(
         model,
-        auto_wrap_policy=setup.wrap_policy(model, units),
-        device_id=setup.device,
+        auto_wrap_policy=sharding.wrap_policy(model, units),
+        device_id=setup.process.device,
         device_mesh=mesh,
         sync_module_states=sync,
-        **({"use_orig_params": True} | dict(setup.fsdp_options)),  # type: ignore[arg-type]
+        **({"use_orig_params": True} | dict(sharding.options)),  # type: ignore[arg-type]
     )
 
 
@@ -50,7 +51,7 @@ def sum_gradients_like_fsdp2(model: nn.Module, blocks: list[str]) -> None:
         return tensor.view_as(tensor) if tensor.requires_grad else tensor
 
     def hook(_: nn.Module, *inputs: Any) -> Any:
-        return torch_private.tree_map_only(torch.Tensor, through_a_node, inputs)
+        return tree_map_only(torch.Tensor, through_a_node, inputs)
 
     for name, module in model.named_modules():
         if name in blocks:

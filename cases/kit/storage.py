@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from . import tensors, torch_private
 from .subjects import free_root
+from .torch_private import TorchDispatchMode, tree_leaves
 
 Storages = Mapping[int, UntypedStorage]
 
@@ -67,7 +68,7 @@ def _storage(item: Tensor | UntypedStorage) -> UntypedStorage | None:
         return None
 
 
-class GatherCounter(torch_private.TorchDispatchMode):
+class GatherCounter(TorchDispatchMode):
     """Adds up the outputs of the all-gathers that run inside it."""
 
     bytes = 0
@@ -78,5 +79,5 @@ class GatherCounter(torch_private.TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if "c10d" in func.namespace and "allgather" in func.name().replace("_", ""):
             outputs = args[0] if func.namespace == "c10d" else result
-            self.bytes += sum(output.nbytes for output in torch_private.tree_leaves(outputs))
+            self.bytes += sum(output.nbytes for output in tree_leaves(outputs))
         return result

@@ -26,7 +26,7 @@ _TOO_NOISY = 0.9  # at 1, a step that did nothing would pass
 _CLIPPED_TO = 0.5  # of the gradients' norm
 
 
-class Lesson(NamedTuple):
+class StepPlan(NamedTuple):
     """How to take one step."""
 
     optimizer: str
@@ -59,16 +59,16 @@ class Step:
         return end.float() - start.float()
 
 
-def lead(setup: Setup, subject: Subject, lessons: Sequence[Lesson]) -> list[Step]:
+def lead(setup: Setup, subject: Subject, plans: Sequence[StepPlan]) -> list[Step]:
     """The reference's steps."""
-    steps = list(_train(setup, subject, lessons, None))
-    after = _random_state(setup.device)
+    steps = list(_train(setup, subject, plans, None))
+    after = _random_state(setup.process.device)
     torch.manual_seed(0)
-    if setup.library.optimizer_state or not torch.equal(after, _random_state(setup.device)):
+    if setup.library.optimizer_state or not torch.equal(after, _random_state(setup.process.device)):
         if setup.library.optimizer_state:
             # A shard's state is rounded in other blocks, so the measure is what rounding costs.
             setup = with_torch_optimizers(setup)
-        again = _train(setup, building.reference(setup), lessons, steps, seed=1, noisy=True)
+        again = _train(setup, building.reference(setup), plans, steps, seed=1, noisy=True)
         for number, (ours, theirs) in enumerate(zip(steps, again, strict=True)):
             pairs = zip(ours.updates(), theirs.updates(), strict=True)
             noise = {name: distance(b, a) for (name, a), (_, b) in pairs}
@@ -85,18 +85,18 @@ def with_torch_optimizers(setup: Setup) -> Setup:
 def follow(
     setup: Setup,
     subject: Subject,
-    lessons: Sequence[Lesson],
+    plans: Sequence[StepPlan],
     guide: list[Step],
     verdict: Verdict,
     settled: Callable[[], None] = lambda: None,
 ) -> None:
     """Repeat the reference's steps, and compare each. `settled` is called before the first."""
-    steps = _train(setup, subject, lessons, guide, noisy=bool(guide[0].noise), settled=settled)
-    for number, (lesson, wanted) in enumerate(zip(lessons, guide, strict=True), 1):
+    steps = _train(setup, subject, plans, guide, noisy=bool(guide[0].noise), settled=settled)
+    for number, (plan, wanted) in enumerate(zip(plans, guide, strict=True), 1):
         with setup.under_test():
             got = next(steps)
-        _compare(setup, verdict, f"step {number} ({_describe(lesson)})", wanted, got)
-        if lesson.clip:
+        _compare_step(setup, verdict, f"step {number} ({_describe(plan)})", wanted, got)
+        if plan.clip:
             # The norm is summed, and returned, in the gradients' own dtype.
             usual = setup.gradient_tolerance + 2 * torch.finfo(setup.library.dtype).eps
             allowed = max([usual, *wanted.noise.values()])
@@ -104,15 +104,15 @@ def follow(
             verdict.compare("clipping sees another norm", f"step {number}'s", *norms, allowed)
 
 
-def _describe(lesson: Lesson) -> str:
+def _describe(plan: StepPlan) -> str:
     details = {
-        "accumulated" if lesson.sync else "accumulated under no-sync": lesson.micro_batches > 1,
-        "after a pass in eval mode": lesson.after_eval,
+        "accumulated" if plan.sync else "accumulated under no-sync": plan.micro_batches > 1,
+        "after a pass in eval mode": plan.after_eval,
     }
-    return ", ".join([lesson.optimizer, *(text for text, holds in details.items() if holds)])
+    return ", ".join([plan.optimizer, *(text for text, holds in details.items() if holds)])
 
 
-def _compare(setup: Setup, verdict: Verdict, which: str, wanted: Step, got: Step) -> None:
+def _compare_step(setup: Setup, verdict: Verdict, which: str, wanted: Step, got: Step) -> None:
     floor = NEGLIGIBLE * tensors.rms(update for _, update in wanted.updates())
     if floor == 0:
         verdict.wrong("nothing learns", f"{which} moves no weight without FSDP", "reference")
@@ -136,7 +136,7 @@ def _compare(setup: Setup, verdict: Verdict, which: str, wanted: Step, got: Step
 def _train(
     setup: Setup,
     subject: Subject,
-    lessons: Sequence[Lesson],
+    plans: Sequence[StepPlan],
     guide: list[Step] | None,
     seed: int = 0,
     noisy: bool = False,
@@ -147,16 +147,16 @@ def _train(
     trainable = [p for p in subject.model.parameters() if p.requires_grad]
     torch.manual_seed(seed)
     last: dict[str, Tensor] = {}
-    for number, lesson in enumerate(lessons):
+    for number, plan in enumerate(plans):
         led = guide[number] if guide else None
         if number:
             start = led.start if led else {n: setup.rounded(w) for n, w in last.items()}
             weights.write(subject, start)
             setup.library.after_step(subject.model)
         subject.model.zero_grad()
-        if lesson.after_eval and not subject.is_reference:
+        if plan.after_eval and not subject.is_reference:
             subject.evaluate(subject.sources[0], ("eval", number))
-        subject.backward(number, lesson.micro_batches, lesson.sync)
+        subject.backward(number, plan.micro_batches, plan.sync)
         if not (led and number) or noisy:
             start = _sharing(weights.read(subject), last)
         if not number:
@@ -165,16 +165,16 @@ def _train(
             options, norm = led.options, led.norm
         else:
             gradients = weights.gradients(subject)
-            options = _options(lesson, start, gradients)
+            options = _options(plan, start, gradients)
             norm = _norm(subject, gradients)
-        if lesson.clip:
+        if plan.clip:
             seen = _clip(setup, subject, trainable, _CLIPPED_TO * norm)
             norm = seen if led else norm
-        if lesson.optimizer not in optimizers:
-            make = setup.library.optimizer(lesson.optimizer)
-            optimizers[lesson.optimizer] = subject.driver.optimizer(make, trainable, **options)
-        tune(optimizers[lesson.optimizer], **options)
-        optimizers[lesson.optimizer].step()
+        if plan.optimizer not in optimizers:
+            make = setup.library.optimizer(plan.optimizer)
+            optimizers[plan.optimizer] = subject.driver.optimizer(make, trainable, **options)
+        tune(optimizers[plan.optimizer], **options)
+        optimizers[plan.optimizer].step()
         setup.library.after_step(subject.model)
         last = weights.read(subject)
         yield Step(start, last, options, norm)
@@ -188,7 +188,7 @@ def _norm(subject: Subject, gradients: dict[str, Tensor]) -> float:
 
 def _clip(setup: Setup, subject: Subject, trainable: list[Any], limit: float) -> float:
     """Clip as each FSDP's documentation says, and return the norm that it saw."""
-    parallel = "tp" in (setup.mesh_names or ()) and isinstance(subject.model, FSDP1)
+    parallel = "tp" in (setup.sharding.mesh_names or ()) and isinstance(subject.model, FSDP1)
     if not parallel or weights.misfits(subject):
         norm = subject.driver.clip(subject.model, trainable, limit)
         return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
@@ -199,7 +199,7 @@ def _clip(setup: Setup, subject: Subject, trainable: list[Any], limit: float) ->
 
 
 def _options(
-    lesson: Lesson, start: dict[str, Tensor], gradients: dict[str, Tensor]
+    plan: StepPlan, start: dict[str, Tensor], gradients: dict[str, Tensor]
 ) -> dict[str, float]:
     """Sized anew for each step, since steps this long change the gradients' scale."""
 
@@ -210,8 +210,8 @@ def _options(
     weight = statistics.median(sizes(start))
     # For the matrix with the weakest gradient, as long as the others stay in range.
     gradient = max(min(sizes(gradients)), tensors.rms(gradients.values()) / 4) or 1.0
-    gradient *= _CLIPPED_TO if lesson.clip else 1
-    if lesson.optimizer == "SGD":
+    gradient *= _CLIPPED_TO if plan.clip else 1
+    if plan.optimizer == "SGD":
         return {"lr": _STRIDE * weight / gradient}
     # With its usual epsilon, AdamW's first step is the sign of the gradient: unstable near zero,
     # and blind to the gradient's size.

@@ -1,5 +1,4 @@
-"""Writes a cell as a script, from the very code that the harness runs.
+"""Writes a cell as a script, and a case as lines to paste, from the files in `templates/`.
 
-`specializing` follows a check with its set-up known, and leaves out whatever that decides.
-`shrinking` and `inlining` tidy what is left, and `printing` makes one file of it.
+`copying` then adds the definitions and the imports that the text uses, as they stand in the source.
 """

@@ -1,110 +1,97 @@
-"""One cell's script."""
+"""One cell's script. docs/gate.md says which of the forms a cell gets."""
 
 import ast
 import sys
-from dataclasses import replace
 from typing import Any
 
 import torch
 from packaging.requirements import Requirement
 
 from qfsdp_matrix import Adapter, Recipe
-from qfsdp_matrix.suite import Case
+from qfsdp_matrix.suite import Case, Outcome
 
-from .. import libraries, scenarios
-from ..kit import building, models
-from ..kit.check import Check
+from ..kit import ops, scenarios
 from ..kit.checks import CHECKS
-from ..kit.library import Library
-from ..kit.models import Blueprint
 from ..kit.op_checks import OP_CHECKS
-from ..kit.ops import Op
-from ..kit.setups import Setup
+from ..kit.verdict import tolerance
+from ..scenarios import SCENARIOS
 from ..stacks import accelerate_scenario as accelerate
-from . import launcher, outside, printing
-from .folding import Known
-from .shrinking import shrink
-from .specializing import Program, Variable
+from . import outside
+from .copying import read_module
+from .rendering import facts, is_built_in, render
 
-_BUILT_IN = "qfsdp_adapters"
-_LANDMARKS = ("reference", "sharded", "expect", "verify", "distance")
-
-
-def is_built_in(adapter: Adapter) -> bool:
-    return type(adapter).__module__.startswith(_BUILT_IN)
+COMPARED = ("forward", "memory", "state_dict", "checkpoint")
+_RAISED = ("error", "crash", "hang")
 
 
-def program_for(adapter: Adapter, recipe: Recipe) -> Program:
-    return Program(
-        copied=("qfsdp_cases", _BUILT_IN, Adapter.__module__),
-        settings=(launcher.Cell, Setup, Check, Library, Blueprint, Op, Adapter, Recipe),
-        named={} if is_built_in(adapter) else {id(adapter): "ADAPTER@", id(recipe): "RECIPE@"},
-    )
-
-
-def _setup(case: Case, check: Check, library: Library, seed: int, launches: int) -> Setup:
-    later: dict[str, Any] = {name: Variable(f"{name.upper()}@") for name in _at_run_time(launches)}
-    setup = Setup(library, seed=seed, gradients=check.gradients, bookkeeping=False, **later)
-    setup = replace(setup, under_test=_unmarked)
-    if not (case.fsdp and case.order and case.world_size):
-        return setup
-    setup = replace(setup, fsdp=case.fsdp, order=case.order, world_size=case.world_size)
-    setup = scenarios.apply(case.scenarios, setup)
-    if not setup.load:
-        with torch.device("meta"):
-            blocks = tuple(models.blocks(setup.model.build()))
-        setup = replace(setup, model=replace(setup.model, blocks=blocks))
-    names = ["stand_in"] * bool(setup.param_dtype) + ["rounding"] * building.may_round(setup)
-    later = {name: Variable(f"{name.upper()}@") for name in names}
-    return replace(setup, **later)
-
-
-def _at_run_time(launches: int) -> list[str]:
-    return ["rank", "device", "folder", "loaded", *["launch"] * (launches > 1)]
-
-
-def _unmarked(stage: str | None = None, shared: bool = False) -> Any:
-    """In a script any exception fails the cell, whoever raised it."""
-
-
-def _promise(case: Case, name: str) -> str:
-    if case.is_op:
-        return f"{name} keeps the weight's type, and gives what it does on the dequantized weight"
-    said = sys.modules[CHECKS[name].verify.__module__].__doc__ or name
-    return said[0].lower() + said[1:].partition("\n")[0].rstrip(".")
-
-
-def script(case: Case, name: str, adapter: Adapter, recipe: Recipe, seed: int) -> str:
-    check = (OP_CHECKS if case.is_op else CHECKS)[name]
-    recipe = scenarios.recipe_for(case.scenarios, recipe)
-    launches = check.launches(case.world_size or 1)
-    library = libraries.library(adapter, recipe, case.fsdp, checked=False)
-    setup = _setup(case, check, library, seed, len(launches))
+def _facts(case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int) -> dict[str, Any]:
     needs = [*adapter.packages, *recipe.packages]
-    needs += accelerate.PACKAGES if accelerate.NAME in case.scenarios else ()
-    cpu_too = any(scenarios.SCENARIOS[part].cpu_collectives for part in case.scenarios)
-    cell = launcher.Cell(
-        setup,
-        check,
-        launches,
-        tuple(range(len(launches))),
-        grouped=not case.is_op or launches != (1,),
-        backend_on_gpus="cpu:gloo,cuda:nccl" if cpu_too else "nccl",
-        packages=tuple(dict.fromkeys(["torch", *(Requirement(need).name for need in needs)])),
-        capability=recipe.cuda_capability,
-        preload=adapter.preload if type(adapter).preload is not Adapter.preload else None,
-        rounds=building.may_round(setup),
-        seconds=600 if "inductor" in case.scenarios else 120,
-        expected=f"expected: {_promise(case, name)}",
-    )
-    program = program_for(adapter, recipe)
-    main = program.copy_function(launcher.main, {"cell": Known(cell)})  # type: ignore[arg-type]
-    # A library's import can change torch, so it counts even where nothing of it is named.
-    modules = [program.imported(None, ast.alias(module)).id for module in adapter.modules]
-    shrink(program.definitions, [main, *modules], _LANDMARKS)
-    docstring = (
-        f"{case.cell(name)}\n\nIt starts its own ranks, on GPUs if there are enough."
-        " It exits 0 for a pass, 1 for a failure and 125 if it cannot tell."
-    )
-    own = "" if is_built_in(adapter) else outside.verbatim(adapter, recipe, launcher.CANNOT_TELL)
-    return printing.text(program, main, docstring, own, launcher.CANNOT_TELL)
+    if accelerate.NAME in case.scenarios:
+        needs += accelerate.PACKAGES
+    launches = (OP_CHECKS if case.is_op else CHECKS)[check].launches(case.world_size or 1)
+    if case.is_op:
+        promise = (
+            f"{check} keeps the weight's type, and gives what it does on the dequantized weight"
+        )
+    else:
+        said = sys.modules[CHECKS[check].verify.__module__].__doc__ or check
+        promise = said[0].lower() + said[1:].partition("\n")[0].rstrip(".")
+    return facts(case, adapter, recipe) | {
+        "check": check,
+        "seed": seed,
+        "promise": promise,
+        "launches": launches,
+        "packages": [*dict.fromkeys(["torch", *(Requirement(need).name for need in needs)])],
+    }
+
+
+def script(case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int) -> str:
+    """The whole check, copied from the kit."""
+    known = _facts(case, check, adapter, recipe, seed)
+    table = read_module(ops.__name__ if case.is_op else scenarios.__name__)
+    rows = ops.OPS if case.is_op else scenarios.SCENARIOS
+    chosen = [check] if case.is_op else [name for name in SCENARIOS if name in case.scenarios]
+    known["rows"] = {name: table.text_of(table.entry(name)) for name in chosen if name in rows}
+    known["files"] = {} if is_built_in(adapter) else outside.files(adapter)
+    # The native tensor and `shardable` cannot be copied. With them comes the real plug-in API.
+    installed = case.backend == "native" or "shardable" in case.scenarios
+    known["installed"] = installed or outside.needs_this_package(known["files"])
+    verify = (OP_CHECKS if case.is_op else CHECKS)[check].verify
+    modules = [table.name, verify.__module__]
+    return render("whole.jinja", known, modules, [] if known["installed"] else ["qfsdp_matrix"])
+
+
+def short_script(
+    case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int, seen: Outcome | None
+) -> str | None:
+    """A script that reads as a bug report, if a template covers the cell and what was `seen`."""
+    if not is_built_in(adapter) or case.scenario not in (None, *scenarios.SCENARIOS):
+        return None
+    known = _facts(case, check, adapter, recipe, seed)
+    if case.order == "after" and known["library"]["refuses_sharded"]:
+        return None
+    if seen and case.is_op:
+        return _op_script(known, seen)
+    # With a library that saves more than the state dict, only `compare.jinja` can load a model.
+    needs_restore = known["library"]["restore"] and check in ("checkpoint", "reshard")
+    if seen and seen.status in _RAISED and not (needs_restore and seen.stage == check):
+        return render("error.jinja", known | {"stage": seen.stage})
+    if case.scenario != "base" or check not in COMPARED or recipe.optimizer_state:
+        return None
+    known["tolerance"] = tolerance(getattr(torch, recipe.dtype), reordered=False)
+    return render("compare.jinja", known)
+
+
+def _op_script(known: dict[str, Any], seen: Outcome) -> str | None:
+    table, op = read_module(ops.__name__), ops.OPS.get(known["check"])
+    drops_type = op and seen.message.startswith("an op drops the quantized type")
+    if not (drops_type or seen.status in _RAISED):
+        return None
+    calls = [
+        table.text_of(call.body) if isinstance(call, ast.Lambda) else f"{table.text_of(call)}(w, v)"
+        for call in map(table.entry, op.calls if op else ())
+    ]
+    known |= {"op": op, "calls": calls, "drops_type": drops_type}
+    text = render("op.jinja", known, [table.name])
+    # Another torch's FSDP2 may dispatch an op that the template does not try.
+    return text if all(name in text for name in seen.metrics.get("missing", ())) else None

@@ -21,8 +21,6 @@ def _modify(setup: Setup) -> Setup:
 
 
 SCENARIOS = {
-    "prequantized": Scenario(
-        lambda setup: replace(setup, prequantized=True), only_order="before", own_reference=True
-    ),
-    NAME: Scenario(_modify, only_order="before", own_reference=True, cpu_collectives=True),
+    "prequantized": Scenario(lambda setup: replace(setup, prequantized=True), only_order="before"),
+    NAME: Scenario(_modify, only_order="before", cpu_collectives=True),
 }

@@ -76,38 +76,39 @@ class AccelerateDriver(Driver):
 def launched(setup: Setup) -> Any:
     """What `accelerate launch` would have put in the environment, for as long as it is read."""
     variables = {}
-    if dist.is_initialized() and setup.fsdp:
+    if dist.is_initialized() and setup.sharding.fsdp:
         rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
-        local = rank if setup.device.index is None else str(setup.device.index)
+        local = rank if setup.process.device.index is None else str(setup.process.device.index)
         variables = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": ranks}
         variables |= {"LOCAL_WORLD_SIZE": ranks, "ACCELERATE_USE_FSDP": "true"}
-        variables["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(setup.rank0_load)
-    if setup.device.type == "cpu":
+        variables["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(setup.sharding.rank0_load)
+    if setup.process.device.type == "cpu":
         variables |= accelerate_on_cpu.VARIABLES
     return mock.patch.dict(os.environ, variables)
 
 
-def _load(asked: Setup, model: nn.Module, quantize: Any, seed: int) -> nn.Module:
+def _load_as_launched(asked: Setup, model: nn.Module, quantize: Any, seed: int) -> nn.Module:
     with launched(asked):
         return pretrained.load(asked, model, quantize, seed)
 
 
 def _wrap_policy(asked: Setup, setup: Setup, model: nn.Module) -> Any:
-    if setup.fsdp == "fsdp1" and setup.wrap_policy is not asked.wrap_policy:
-        return setup.wrap_policy(model, [model.get_submodule(n) for n in models.blocks(model)])
-    if setup.fsdp == "fsdp1" and isinstance(model, peft.PeftModel):
+    first, policy = setup.sharding.fsdp == "fsdp1", setup.sharding.wrap_policy
+    if first and policy is not asked.sharding.wrap_policy:
+        return policy(model, [model.get_submodule(name) for name in models.block_names(model)])
+    if first and isinstance(model, peft.PeftModel):
         return peft.utils.other.fsdp_auto_wrap_policy(model)
     return "transformer_based_wrap"
 
 
 def fsdp_plugin(asked: Setup, setup: Setup, model: nn.Module) -> Any:
-    first = setup.fsdp == "fsdp1"
+    first = setup.sharding.fsdp == "fsdp1"
     return FullyShardedDataParallelPlugin(
         fsdp_version=1 if first else 2,
         auto_wrap_policy=_wrap_policy(asked, setup, model),
-        activation_checkpointing=scenarios.recompute in asked.before_sharding,
-        cpu_ram_efficient_loading=asked.rank0_load,
-        use_orig_params=setup.fsdp_options.get("use_orig_params", True) if first else None,
+        activation_checkpointing=scenarios.recompute in asked.sharding.before_sharding,
+        cpu_ram_efficient_loading=asked.sharding.rank0_load,
+        use_orig_params=setup.sharding.options.get("use_orig_params", True) if first else None,
     )
 
 
@@ -122,10 +123,10 @@ def _prepare(asked: Setup, setup: Setup, subject: Subject) -> None:
     with launched(asked):
         plugin = fsdp_plugin(asked, setup, subject.model)
         accelerator = Accelerator(fsdp_plugin=plugin, mixed_precision=precision(setup))
-        if setup.device.type == "cpu":
+        if setup.process.device.type == "cpu":
             accelerate_on_cpu.use_fsdp(accelerator, plugin)
         prepared = []
-        if setup.fsdp == "fsdp1":
+        if setup.sharding.fsdp == "fsdp1":
             subject.model = accelerator.prepare(subject.model)
         else:
             # FSDP2 is prepared only beside an optimizer. The checks' own take its parameters.
@@ -135,40 +136,39 @@ def _prepare(asked: Setup, setup: Setup, subject: Subject) -> None:
             )
             prepared = optimizer.param_groups[0]["params"]
             accelerator._optimizers.clear()
-    if setup.device.type == "cpu":
+    if setup.process.device.type == "cpu":
         accelerate_on_cpu.keep_gathered_weights(subject.model)
     subject.driver = AccelerateDriver(accelerator, prepared)
-    prove_fsdp(subject.model, accelerator, setup)
+    prove_fsdp(subject.model, accelerator, setup.sharding.fsdp)
 
 
-def prove_fsdp(model: nn.Module, accelerator: Any, setup: Setup) -> None:
+def prove_fsdp(model: nn.Module, accelerator: Any, generation: str | None) -> None:
     seen = accelerator.process_index, accelerator.num_processes
     if seen != (dist.get_rank(), dist.get_world_size()):
         raise HarnessFault(f"accelerate takes rank {dist.get_rank()} for {seen[0]} of {seen[1]}")
-    kind = fsdp.FullyShardedDataParallel if setup.fsdp == "fsdp1" else fsdp.FSDPModule
+    kind = fsdp.FullyShardedDataParallel if generation == "fsdp1" else fsdp.FSDPModule
     if not isinstance(model, kind) or sum(isinstance(m, kind) for m in model.modules()) < 2:
-        raise HarnessFault(f"accelerate gave a {type(model).__name__} with no {setup.fsdp} blocks")
+        raise HarnessFault(f"accelerate gave a {type(model).__name__} with no {generation} blocks")
 
 
 def _autocast(setup: Setup, model: Any) -> None:
     """Beside FSDP's policy, accelerate runs the forward under autocast. FSDP1 casts buffers."""
-    model.forward = torch.autocast(setup.device.type, setup.param_dtype)(model.forward)
+    model.forward = torch.autocast(setup.process.device.type, setup.param_dtype)(model.forward)
     for name, buffer in model.named_buffers():
-        if setup.fsdp == "fsdp1" and name.endswith("inv_freq"):
+        if setup.sharding.fsdp == "fsdp1" and name.endswith("inv_freq"):
             buffer.data = buffer.data.to(setup.dtype)
 
 
 def modify(asked: Setup) -> Setup:
     """`asked` has the scenarios that accelerate carries out in its own way."""
-    setup = replace(asked, load=partial(_load, asked), rank0_load=False)
+    setup = replace(asked, load=partial(_load_as_launched, asked)).with_sharding(rank0_load=False)
     if asked.model in (models.BASE, models.TIED):
         setup = replace(setup, model=pretrained.llama(asked.model is models.TIED))
     if asked.param_dtype:
         setup = replace(setup, adjust_reference=partial(_autocast, asked))
-    if not asked.fsdp:
-        return replace(setup, before_sharding=())
-    return replace(
-        setup,
+    if not asked.sharding.fsdp:
+        return setup.with_sharding(before_sharding=())
+    return setup.with_sharding(
         shard=partial(_prepare, asked),
         full_state_dict=lambda subject: _accelerator(subject).get_state_dict(subject.model),
         full_state_on_rank0_only=True,

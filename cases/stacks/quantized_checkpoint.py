@@ -27,7 +27,7 @@ def modify(setup: Setup, spec: ModelSpec, name: str) -> Setup:
         model = add_lora(hugging_face.with_float_head(model).requires_grad_(False))
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter.data = setup.rounded(parameter.data).to(setup.device)
+                parameter.data = setup.rounded(parameter.data).to(setup.process.device)
         return model.train()  # type: ignore[no-any-return]
 
     saved = quantized if setup.library.quantizes else None

@@ -14,8 +14,8 @@ transformers.logging.disable_progress_bar()
 def placement(setup: Setup) -> dict[str, Any]:
     # On a CPU, one tensor that stayed in the mapped file would keep all of it counted as held.
     return (
-        {"device_map": {"": setup.device}}
-        if setup.device.type == "cuda"
+        {"device_map": {"": setup.process.device}}
+        if setup.process.device.type == "cuda"
         else {"disable_mmap": True}
     )
 

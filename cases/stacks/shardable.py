@@ -4,32 +4,35 @@ from dataclasses import replace
 
 from torch import nn
 
-from qfsdp_matrix import shardable
+from qfsdp_matrix import Unsupported, shardable
 
 from ..kit.scenarios import Scenario
 from ..kit.setups import Setup
 
 
-def _modify(setup: Setup) -> Setup:
-    for_fsdp1 = setup.fsdp == "fsdp1"
+def with_shardable(setup: Setup) -> Setup:
+    for_fsdp1 = setup.sharding.fsdp == "fsdp1"
     # FSDP1's policy casts every float parameter, so the bytes must have its dtype already.
     storage_dtype = setup.param_dtype if for_fsdp1 else None
 
     def prepare(model: nn.Module) -> None:
+        before = dict(model.named_parameters())
         shardable.prepare_(model, for_fsdp1=for_fsdp1, storage_dtype=storage_dtype)
+        untouched = all(before.get(name) is p for name, p in model.named_parameters())
+        # The float control goes on, since it is there to show the platform's faults.
+        if untouched and setup.library.quantizes:
+            raise Unsupported("shardable.prepare_ has nothing to do here, so it would repeat base")
 
     def adjust_reference(model: nn.Module) -> None:
         shardable.disable_repacking_(model)
         setup.adjust_reference(model)
 
-    return replace(
-        setup,
+    return replace(setup, adjust_reference=adjust_reference).with_sharding(
         after_quantizing=prepare,
-        adjust_reference=adjust_reference,
         full_state_dict=lambda subject: shardable.full_state_dict(subject.model),
         full_state_on_rank0_only=True,
         wrap_policy=shardable.wrap_policy,
     )
 
 
-SCENARIO = Scenario(_modify, only_order="before", only_frozen=True, own_reference=True)
+SCENARIO = Scenario(with_shardable, only_order="before", only_frozen=True)

@@ -33,7 +33,8 @@ class Change:
     @property
     def figures(self) -> str:
         assert self.old and self.new
-        return f"{self.figure} {self.old.metrics[self.figure]} -> {self.new.metrics[self.figure]}"
+        was, now = (cell.metrics.get(self.figure) for cell in (self.old, self.new))
+        return f"{self.figure} {was} -> {now}".replace("None", "no number")
 
     def fails(self, strict: bool) -> bool:
         if self.waiver:
@@ -85,6 +86,8 @@ def _worse_figures(old: Cell, new: Cell) -> Iterator[str]:
             limit = was * factor
             if now > limit + 1e-6 if factor > 1 else now < limit:
                 yield name
+        elif name in old.metrics or (name in new.metrics and not isinstance(now, int | float)):
+            yield name  # with no number on one side, nothing shows that it is no worse
 
 
 def compare(

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 
-from qfsdp_matrix.analysis import pastes
+from qfsdp_matrix.analysis import tracebacks
 from qfsdp_matrix.analysis.findings import Finding, findings
 from qfsdp_matrix.analysis.notes import note_for
-from qfsdp_matrix.analysis.pastes import Raised, squashed
+from qfsdp_matrix.analysis.tracebacks import Raised, squashed
 from qfsdp_matrix.results.cells import LOUD, Cell, Results
 
 # What differs between two cases of one fault, and a pattern for all that it may be.
@@ -65,7 +65,7 @@ def _wording(message: str) -> re.Pattern[str]:
 
 @cache
 def _frames(traceback: str) -> list[tuple[str, str]]:
-    """Those that tell: FSDP's and the libraries', and not the rest of torch. The innermost last."""
+    """The frames that are in FSDP or in a library other than torch. The innermost is last."""
     last = re.split(r"Traceback \(most recent call last\)", traceback)[-1]
     return [
         (file, function)
@@ -76,14 +76,17 @@ def _frames(traceback: str) -> list[tuple[str, str]]:
 
 
 def _is_its_own_words(cell: Cell) -> bool:
-    """A library that tells raised it on purpose, at some length."""
+    """Whether the message alone identifies the fault.
+
+    It does if FSDP or a backend raised it with a `raise` or an `assert` of its own, and it is long.
+    """
     pairs = [*pairwise(cell.traceback.splitlines())]
     source = next((line for frame, line in reversed(pairs) if "File " in frame), "")
     file = cell.frame.partition(":")[0]
     deliberate = source.strip().startswith(("raise ", "assert "))
     words = re.sub(r"\\?\W", "", _SPLIT.sub("", cell.message.partition(": ")[2]))
-    tells = any(file == other for other, _ in _frames(cell.traceback))
-    return deliberate and tells and len(words) >= _SHORTEST
+    in_a_library = any(file == other for other, _ in _frames(cell.traceback))
+    return deliberate and in_a_library and len(words) >= _SHORTEST
 
 
 def _overlap(raised: Raised, cell: Cell) -> float:
@@ -118,21 +121,21 @@ def _verdict(raised: Raised, cell: Cell) -> bool | None:
         return None
     if not (wording.match if raised.kind else wording.search)(raised.message):
         return None
-    own_words, telling = _is_its_own_words(cell), _frames(cell.traceback)
+    own_words, recorded = _is_its_own_words(cell), _frames(cell.traceback)
     if not raised.frames:
         return own_words
-    if not telling:
+    if not recorded:
         return None
-    if not any(f.is_in(*telling[-1][: 2 - own_words]) for f in raised.frames):
+    if not any(f.is_in(*recorded[-1][: 2 - own_words]) for f in raised.frames):
         # A release may have moved it within the library.
-        package = _FSDP if telling[-1][0].startswith(_FSDP) else telling[-1][0].partition("/")[0]
+        package = _FSDP if recorded[-1][0].startswith(_FSDP) else recorded[-1][0].partition("/")[0]
         if any(package in frame.before for frame in raised.frames[-3:]):
             return own_words
         return None
-    through_fsdp = any(file.startswith(_FSDP) for file, _ in telling)
+    through_fsdp = any(file.startswith(_FSDP) for file, _ in recorded)
     if through_fsdp and raised.whole and _FSDP not in raised.stack:
         return False
-    if own_words or telling[-1][0].startswith(_FSDP):
+    if own_words or recorded[-1][0].startswith(_FSDP):
         return own_words or raised.frames[-1].is_in(file)
     return raised.frames[-1].is_in(file) and raised.shows_sharding
 
@@ -160,7 +163,7 @@ def matching(paste: str, runs: Sequence[Results]) -> list[Match]:
 
     They come from the first run that has any.
     """
-    raised, related = pastes.exceptions(paste), list[Match]()
+    raised, related = tracebacks.exceptions(paste), list[Match]()
     raised = (
         raised[: _MOST_EXCEPTIONS // 2] + raised[_MOST_EXCEPTIONS // 2 :][-_MOST_EXCEPTIONS // 2 :]
     )

@@ -48,7 +48,7 @@ class Assessment:
     """A recipe, a generation, an order and a scenario, over every world size that ran."""
 
     case: Case
-    """The smallest that is sharded at all."""
+    """At the smallest world size above 1, or at 1 if no other ran."""
     cells: list[Cell]
     claims: Claims
     roles: Roles
@@ -92,13 +92,16 @@ class Assessment:
 
     @cached_property
     def silent(self) -> list[Cell]:
-        """What it must be shown with. The cure makes another set-up, with warnings of its own."""
+        """The wrong cells to warn of beside this set-up, from any scenario.
+
+        With `shardable` and without it count as two set-ups, so neither gets the other's.
+        """
         cure = self.roles.cure
         alike = (c for c in self.relatives if (cure in c.case.scenarios) == self.is_cured)
         return sorted(alike, key=lambda cell: cell.scenario != self.case.scenario)
 
     def metric(self, name: str) -> float | None:
-        """Of the case that stands for it."""
+        """The figure at the world size of `case`, if a check recorded it there."""
         values = (c.metrics.get(name) for c in self.cells if c.world_size == self.case.world_size)
         return next((value for value in values if isinstance(value, int | float)), None)
 

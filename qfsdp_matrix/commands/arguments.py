@@ -152,14 +152,6 @@ def parser() -> argparse.ArgumentParser:
     add("--scenario", metavar="S", help="such as accelerate or mixed_bf16; default: base")
     add("--format", choices=("text", "json"), default="text")
     add("--all", action="store_true", help="print the code of each, and not only of the first")
-    for asking in (explain, recommend):
-        asking.add_argument(
-            "--results",
-            metavar="RESULTS",
-            type=Path,
-            action="append",
-            help="default: recorded runs",
-        )
 
     add = command("bisect", "find the first release in which a cell's outcome changes").add_argument
     add("cell", metavar="CELL", help="one cell's id")
@@ -181,6 +173,10 @@ def parser() -> argparse.ArgumentParser:
         "--adapter", dest="adapters", metavar="FILE.py:CLASS", action="append", default=[]
     )
     repro.add_argument("--seed", metavar="N", type=_whole(0, 2**32 - 1), default=0)
+    repro.add_argument("--whole", action="store_true", help="the full check, however long")
+    for asking in (explain, recommend, repro):
+        text = "default: recorded runs"
+        asking.add_argument("--results", metavar="RESULTS", type=Path, action="append", help=text)
 
     doctor = command("doctor", "show what is installed, and what can run here")
     doctor.set_defaults(forks=True, launcher="auto", device="auto")

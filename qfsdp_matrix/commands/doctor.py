@@ -27,11 +27,11 @@ def main(args: argparse.Namespace) -> int:
     """Each backend is really imported, in a process of its own, and the control really runs."""
     with tempfile.TemporaryDirectory() as scratch:
         session = Session(Matrix(Selection()), Execution(), Path(scratch))
-        env, site = session.environment, session.site
+        env, config = session.environment, session.config
         terminal.note(f"python {env.python}, torch {env.packages['torch']}")
         terminal.note(f"device: {env.device} ({env.gpu or env.cpu}), over {env.collectives}")
         terminal.note(f"processor features: {' '.join(env.cpu_features) or 'none of note'}")
-        terminal.note(f"launcher: {site.launcher}, with up to {site.max_ranks} ranks for a case")
+        terminal.note(f"launcher: {config.launcher}, with up to {config.max_ranks} ranks a case")
         with session.worker() as worker:
             for backend in session.matrix.backends.values():
                 versions = [env.packages[p] for p in backend.packages if p in env.packages]
@@ -47,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
                         f"  cannot run {names}: {reason}" if reason else f"  can run {names}"
                     )
                 if backend.name == session.matrix.suite.roles.control and None in groups:
-                    ranks = min(2, site.max_ranks)
+                    ranks = min(2, config.max_ranks)
                     outcome = session.try_the_control(worker, ranks)
                     terminal.note(f"  a step on {ranks} ranks: {outcome.status} {outcome.message}")
         control = session.matrix.backends[session.matrix.suite.roles.control]

@@ -1,6 +1,7 @@
 """The `explain` command: from a set-up or a traceback to its cause and the way out."""
 
 import argparse
+import codecs
 import sys
 from collections.abc import Sequence
 from itertools import product
@@ -21,7 +22,7 @@ MAX_PASTE_BYTES = 8 * 2**20
 def main(args: argparse.Namespace) -> int:
     if bool(args.prefix) == bool(args.error):
         raise UsageError("give either a set-up, such as bitsandbytes/nf4, or --error FILE")
-    paste = printable("\n".join(_read(args.error).splitlines())) if args.error else ""
+    paste = _read(args.error) if args.error else ""
     runs = recorded_runs.load(args.results)
     origin = "these results" if args.results else "the recorded run"
     if not args.error:
@@ -50,11 +51,12 @@ def _read(name: str) -> str:
         ) from None
     if len(data) > MAX_PASTE_BYTES:
         raise UsageError(f"the log is over {MAX_PASTE_BYTES >> 20} MiB; give only the traceback")
-    if b"\0" in data:
-        raise UsageError("the traceback is not UTF-8 text (UTF-16, perhaps); save it as UTF-8")
-    if not data.strip():
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError("the traceback is UTF-16 text; save it as UTF-8")
+    text = printable("\n".join(data.decode("utf-8-sig", errors="replace").splitlines()))
+    if not text.strip():
         raise UsageError("the traceback is empty")
-    return data.decode("utf-8-sig", errors="replace")
+    return text
 
 
 def _selected(prefix: str, runs: Sequence[Results]) -> tuple[Results, list[Cell]]:

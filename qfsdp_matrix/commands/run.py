@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from qfsdp_matrix.commands import arguments
-from qfsdp_matrix.commands.coding import add_code
+from qfsdp_matrix.commands.generated_code import add_code
 from qfsdp_matrix.commands.publishing import publish
 from qfsdp_matrix.commands.session import Session
 from qfsdp_matrix.errors import RunStopped, UsageError

@@ -20,7 +20,7 @@ from qfsdp_matrix.planning.settings import Execution
 from qfsdp_matrix.results import privacy
 from qfsdp_matrix.results.cells import Cell, Outcome, Results, RunInfo
 from qfsdp_matrix.results.ids import Case
-from qfsdp_matrix.runner import environment, links, schedule, site
+from qfsdp_matrix.runner import environment, links, run_config, schedule
 from qfsdp_matrix.runner.nodes import Cluster
 from qfsdp_matrix.runner.observer import Observer
 from qfsdp_matrix.runner.worker import Worker
@@ -47,26 +47,28 @@ class Session:
         self.environment.adapters = {
             name: locators.public_name(backend.locator) for name, backend in matrix.given.items()
         }
-        gpus = site.visible_gpus() if device == "cuda" else []
-        self.site = site.Site(
+        gpus = run_config.visible_gpus() if device == "cuda" else []
+        self.config = run_config.RunConfig(
             device,
             launcher,
             execution.timeout or (600.0 if matrix.model else 120.0),
             matrix.selection.seed,
             matrix.model,
             scratch,
-            site.Rendezvous(cluster.address if cluster else site.LOOPBACK),
-            max_ranks=len(gpus) or site.MAX_CPU_RANKS,
+            run_config.Rendezvous(cluster.address if cluster else run_config.LOOPBACK),
+            max_ranks=len(gpus) or run_config.MAX_CPU_RANKS,
             scenarios=frozenset(name for case in matrix.plan for name in case.scenarios),
         )
         if matrix.model:
             self._inspect_model(matrix.model)
         if cluster:
-            limit = cluster.size * (1 if gpus else site.MAX_CPU_RANKS)
-            self.site = replace(self.site, max_ranks=limit, connect=cluster.connect)
+            limit = cluster.size * (1 if gpus else run_config.MAX_CPU_RANKS)
+            self.config = replace(self.config, max_ranks=limit, connect=cluster.connect)
             self.gpu_sets = [gpus]
         elif gpus:
-            self.gpu_sets = site.deal_gpus(gpus, execution.jobs or len(gpus), matrix.launches())
+            self.gpu_sets = run_config.deal_gpus(
+                gpus, execution.jobs or len(gpus), matrix.launches()
+            )
             if len(gpus) == 1 and max(matrix.launches(), default=1) > 1:
                 self._share_the_gpu()
         else:
@@ -81,7 +83,7 @@ class Session:
             date=date.today().isoformat(),
             profile=selection.profile,
             seed=selection.seed,
-            launcher=self.site.launcher,
+            launcher=self.config.launcher,
             nodes=self._cluster.nodes if self._cluster else 1,
             plan=self.matrix.digest,
             planned=len(plan.cell_ids(self.matrix.plan)),
@@ -95,7 +97,7 @@ class Session:
         return Results(complete=False, environment=self.environment, run=run, cells=[])
 
     def cells(self, todo: plan.Plan) -> Generator[Cell, None, None]:
-        return schedule.execute(todo, self.site, self.matrix.suite, self.cells_of, self.gpu_sets)
+        return schedule.execute(todo, self.config, self.matrix.suite, self.cells_of, self.gpu_sets)
 
     def cells_of(self, worker: Worker, case: Case, checks: list[str]) -> Iterator[Cell]:
         suite = self.matrix.suite
@@ -114,10 +116,10 @@ class Session:
             yield cell
 
     @contextmanager
-    def worker(self, index: int = 0, at: site.Site | None = None) -> Iterator[Worker]:
+    def worker(self, index: int = 0, at: run_config.RunConfig | None = None) -> Iterator[Worker]:
         """A worker for the calling thread, for those who choose the cases themselves."""
         stop, stopper = multiprocessing.Pipe(duplex=False)
-        worker = Worker(at or self.site, self.matrix.suite, self.gpu_sets[index], stop)
+        worker = Worker(at or self.config, self.matrix.suite, self.gpu_sets[index], stop)
         with stop, stopper, closing(worker):
             yield worker
 
@@ -135,18 +137,18 @@ class Session:
         for case, checks in self.matrix.plan.items():
             recipe = self.matrix.backends[case.backend].recipes[case.recipe]
             for check in checks:
-                here = min(-(-max(suite.launches(case, check)) // nodes), self.site.max_ranks)
+                here = min(-(-max(suite.launches(case, check)) // nodes), self.config.max_ranks)
                 loads.add((here, suite.needs(case, check).bytes_per_parameter(recipe)))
         free = psutil.virtual_memory().available
         self.environment.model = suite.inspect_model(model, loads, free)
 
     def _share_the_gpu(self) -> None:
         """Put two ranks on the only GPU if the control can run so; otherwise use world size 1."""
-        shared = replace(self.site, max_ranks=2, share_gpu=True, model=None)
+        shared = replace(self.config, max_ranks=2, share_gpu=True, model=None)
         with self.worker(at=shared) as worker:
             outcome = self.try_the_control(worker, 2)
         if outcome.status == "pass":
-            self.site = replace(shared, model=self.site.model)
+            self.config = replace(shared, model=self.config.model)
             self.environment.ranks_per_gpu = 2
         else:
             self.matrix = Matrix(self.matrix.selection, world_size=1)

@@ -12,7 +12,7 @@ from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import digests, plan, plugins
 from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results import ids
-from qfsdp_matrix.results.cells import Claims
+from qfsdp_matrix.results.cells import Claims, Outcome
 from qfsdp_matrix.results.ids import Case
 
 
@@ -84,8 +84,13 @@ class Matrix:
         cells = ((case, check) for case, checks in self.plan.items() for check in checks)
         return sorted({size for cell in cells for size in self.suite.launches(*cell)})
 
-    def script(self, case: Case, check: str) -> str:
-        return self.suite.script(case, check, *self._adapter(case), self.selection.seed)
+    def script(
+        self, case: Case, check: str, seen: Outcome | None = None, whole: bool = False
+    ) -> str:
+        """`seen` is the cell's outcome, if known. `whole` asks for the full check in any case."""
+        cell = case, check, *self._adapter(case), self.selection.seed
+        short = None if whole else self.suite.short_script(*cell, seen)
+        return short or self.suite.script(*cell)
 
     def snippet(self, case: Case) -> str:
         return self.suite.snippet(case, *self._adapter(case))

@@ -71,6 +71,11 @@ def recipe_of(backend: Backend, saved: Mapping[str, Any]) -> str:
     return locators.load(backend.locator)().recipe_of(saved) or ""
 
 
+def control_locator() -> str:
+    """Of the adapter that quantizes nothing. No other adapter is imported to find it."""
+    return entry_points(group="qfsdp_matrix.adapters")[suite().roles.control].value
+
+
 def installed() -> dict[str, Backend]:
     backends = {}
     for entry in sorted(entry_points(group="qfsdp_matrix.adapters"), key=lambda e: e.name):

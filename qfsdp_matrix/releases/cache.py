@@ -25,6 +25,7 @@ from qfsdp_matrix.releases import pip
 from qfsdp_matrix.releases.distributions import Revision
 
 _INTERPRETER = sys.implementation.cache_tag, sysconfig.get_platform()
+_SCRATCH = "qfsdp-"
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -87,14 +88,14 @@ class Cache:
         partial = self._folder / "partial"
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(dir=partial, ignore_cleanup_errors=True)
+            scratch = tempfile.TemporaryDirectory("", _SCRATCH, partial, ignore_cleanup_errors=True)
         except OSError as error:
             raise UsageError(
                 f"cannot write to the cache {self._folder}: {error.strerror}."
                 " Give another folder with --cache, or set XDG_CACHE_HOME"
             ) from None
         with scratch as name:
-            for left in partial.glob("tmp*"):
+            for left in partial.glob(f"{_SCRATCH}*"):
                 with suppress(OSError):
                     if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
                         shutil.rmtree(left)

@@ -1,4 +1,7 @@
-"""All that the page shows. Every rule is worked out here, and the page's script only draws."""
+"""The data that is embedded in the page: statuses, findings, and what works for each purpose.
+
+The page's script filters, groups and compares these, and chooses what each view shows.
+"""
 
 import json
 from collections.abc import Sequence

@@ -23,7 +23,7 @@ _MOST_NAMES = 4
 
 
 def said(answer: Answer) -> str:
-    """With the check that tells, or the reason that none can."""
+    """The answer in words, with the check that failed or the reason that one did not run."""
     word, cell = WORDS[answer.status], answer.cell
     if cell is None:
         return word if answer.works else f"{word} (not all of its checks ran)"
@@ -46,7 +46,7 @@ def recommend_command(each: Assessment, purpose: str) -> str:
 
 
 def lines(cells: Sequence[Cell], run: Results, every: dict[Case, Assessment]) -> list[str]:
-    """Four, and then the warnings of what they say works."""
+    """Inference, training, saving and what to do; then the warnings for whatever works."""
     shown = _asked_about(cells, run.run.roles, every)
     if not shown:
         return ["No sharded model of it ran, so nothing is established."]

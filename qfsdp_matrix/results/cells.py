@@ -1,8 +1,9 @@
 """The content of results.json."""
 
+from math import isfinite
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from qfsdp_matrix.results import ids
 
@@ -46,6 +47,12 @@ class Outcome(BaseModel):
     """The library at fault, where a float model fails alike and would on any machine."""
     faults: dict[str, str] = Field(default={}, exclude=True)
     """For `wrong`: each cause that the check found, with its message. It is not stored."""
+
+    @field_validator("metrics")
+    @classmethod
+    def _finite(cls, metrics: dict[str, Any]) -> dict[str, Any]:
+        """NaN and Inf become None, as they do in JSON. No comparison can then overlook one."""
+        return {k: None if type(v) is float and not isfinite(v) else v for k, v in metrics.items()}
 
 
 class Cell(Outcome):

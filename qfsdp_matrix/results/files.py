@@ -125,7 +125,7 @@ def _block(brackets: str, lines: Iterable[str]) -> str:
 def _write(file: Path, results: Results, blocks: dict[str, str]) -> None:
     head = results.model_dump(mode="json", exclude={"cells", *_CODE})
     parts = {key: json.dumps(value) for key, value in head.items()} | blocks
-    draft = file.with_name(file.name + ".tmp")
+    draft = file.with_name(f".qfsdp-draft-{file.name}")
     lines = (f"{json.dumps(key)}: {text}" for key, text in parts.items())
     draft.write_text(_block("{}", lines) + "\n", encoding="utf-8")
     draft.replace(file)

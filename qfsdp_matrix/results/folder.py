@@ -7,7 +7,6 @@ import tempfile
 import time
 from datetime import datetime
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from qfsdp_matrix.errors import UsageError
@@ -17,7 +16,8 @@ from qfsdp_matrix.results.files import JOURNAL, NAME
 
 PAGE = "index.html"
 _SELECTION = ".selection.json"  # holds local paths, so it is removed when the run ends
-_SCRATCH = ".scratch"
+_SCRATCH = ".qfsdp-scratch-"
+_MARK = "made-by-qfsdp-matrix"  # a file in each of our scratch folders
 
 
 def saved_request(folder: Path) -> bytes | None:
@@ -48,7 +48,6 @@ class Output:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.scratch = folder.resolve() / _SCRATCH
         self._next_save = 0.0
 
     def __enter__(self) -> Self:
@@ -56,8 +55,10 @@ class Output:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.folder, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            self.scratch.mkdir(mode=0o700)
+            for mark in list(self.folder.glob(f"{_SCRATCH}*/{_MARK}")):  # left by a killed run
+                shutil.rmtree(mark.parent, ignore_errors=True)
+            self.scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=self.folder.resolve()))
+            (self.scratch / _MARK).touch()
         except BlockingIOError:
             os.close(self._lock)
             raise UsageError(
@@ -69,9 +70,7 @@ class Output:
             ) from None
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, stack: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
         os.close(self._lock)
 

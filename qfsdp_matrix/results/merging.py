@@ -5,6 +5,22 @@ from pathlib import Path
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results
+from qfsdp_matrix.results.signatures import symptom
+
+
+def _require_alike(earlier: Cell, cell: Cell, path: Path) -> None:
+    """In all that the gate reads, or the order of the arguments would decide the gate."""
+    theirs, ours = (
+        {"status": c.status, "stage": c.stage, "cause": symptom(c), **c.metrics}
+        for c in (earlier, cell)
+    )
+    for name in theirs | ours:
+        # `error` is a passing cell's rounding noise, which a record drops.
+        if name != "error" and theirs.get(name, "absent") != ours.get(name, "absent"):
+            raise UsageError(
+                f"the parts conflict: the {name} of {cell.id} is {ours.get(name)} in {path},"
+                f" and {theirs.get(name)} in an earlier part"
+            )
 
 
 def merge(parts: dict[Path, Results]) -> Results:
@@ -22,11 +38,7 @@ def merge(parts: dict[Path, Results]) -> Results:
                 f"{first_path} and {path} ran on different stacks: {'; '.join(changes)}"
             )
         for cell in part.cells:
-            if (other := cells.setdefault(cell.id, cell)).status != cell.status:
-                raise UsageError(
-                    f"the parts conflict: {cell.id} is {cell.status} in {path},"
-                    f" and {other.status} in an earlier part"
-                )
+            _require_alike(cells.setdefault(cell.id, cell), cell, path)
     plan: str | None
     plans = {part.run.plan for part in parts.values()}
     if (

@@ -1,1 +1,1 @@
-"""Jobs in, observed outcomes out: a worker directs a crew of ranks through their hosts."""
+"""Jobs in, observed outcomes out: a worker directs a group of ranks through their hosts."""

@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qfsdp_matrix.runner import evidence, lifetime
-from qfsdp_matrix.runner.messages import Begin, Done, HostSpec, Order, Reply
+from qfsdp_matrix.runner.messages import Begin, Done, HostCommand, HostSpec, Reply
 
 if TYPE_CHECKING:
-    from qfsdp_matrix.runner.damage import Snapshot
+    from qfsdp_matrix.runner.process_state import Snapshot
 
 # torchrun's variables describe the agents' job, not a case's group.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC")
@@ -108,17 +108,17 @@ class Host:
     def _preload(self) -> Reply:
         if self._spec.launcher == "fork":
             try:
-                from qfsdp_matrix.runner import damage, rank
+                from qfsdp_matrix.runner import process_state, rank
             except (ImportError, AttributeError) as error:
                 return Reply(0, evidence.from_exception(error, ours=True), raised=True)
             try:
-                self._snapshot = damage.Snapshot(rank.preload(self._spec))
+                self._snapshot = process_state.Snapshot(rank.preload(self._spec))
             except Exception as error:
                 return Reply(0, rank.failure(error), raised=True)
         return Reply(0)
 
     def _obey(self, message: object) -> None:
-        if isinstance(message, Order):
+        if isinstance(message, HostCommand):
             stacks = self._stacks() if message.action == "stacks" else {}
             if message.action == "kill":
                 self.kill(list(self.seats if self._snapshot else self._ranks))

@@ -13,7 +13,7 @@ from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.runner import evidence, host, lifetime
 from qfsdp_matrix.runner.messages import HostSpec
 
-_nursery = threading.Event()
+_fork_server = threading.Event()
 
 
 class Link(Protocol):
@@ -32,23 +32,23 @@ def start_quiet_tracker() -> None:
         resource_tracker.ensure_running()
 
 
-def start_nursery() -> None:
+def start_fork_server() -> None:
     """Have `fork` hosts start from one process that has loaded torch.
 
     It takes over multiprocessing's fork server, so only a program of our own may call it.
     """
     start_quiet_tracker()
-    multiprocessing.set_forkserver_preload([f"{__package__}.nursery"])
+    multiprocessing.set_forkserver_preload([f"{__package__}.fork_server"])
     forkserver.ensure_running()
-    _nursery.set()
+    _fork_server.set()
 
 
 class LocalLink:
     """A host on this machine. It does not outlive the program."""
 
     def __init__(self, spec: HostSpec) -> None:
-        nursed = spec.launcher == "fork" and _nursery.is_set()
-        context: Any = multiprocessing.get_context("forkserver" if nursed else "spawn")
+        served = spec.launcher == "fork" and _fork_server.is_set()
+        context: Any = multiprocessing.get_context("forkserver" if served else "spawn")
         self.connection, theirs = context.Pipe()
         self._log = spec.scratch / f"host-{uuid.uuid4().hex}.log"
         self._process = context.Process(target=host.main, args=(theirs, spec, self._log))

@@ -29,7 +29,7 @@ class HostSpec:
     variables: dict[str, str] = field(default_factory=dict)
     """Environment variables, set before torch is imported."""
     share_gpu: bool = False
-    rehearse: frozenset[str] = frozenset()
+    warm_up: frozenset[str] = frozenset()
     """The scenarios to warm a forking parent for."""
     modules: tuple[str, ...] = ()
     """What the scenario has the parent import, after the backend."""
@@ -62,7 +62,7 @@ class Do:
 
 
 @dataclass(frozen=True)
-class Order:
+class HostCommand:
     """To a host: fetch the ranks' `stacks`, `kill` the ranks, or `keep` them for the next job."""
 
     action: Literal["stacks", "kill", "keep"]
@@ -90,6 +90,6 @@ class Reply:
 
 @dataclass(frozen=True)
 class Done:
-    """From a host: the order is carried out."""
+    """From a host: the command is carried out."""
 
     stacks: dict[int, str] = field(default_factory=dict)

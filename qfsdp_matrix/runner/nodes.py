@@ -26,6 +26,7 @@ from qfsdp_matrix.results.cells import Environment, Outcome
 from qfsdp_matrix.runner import addresses, environment
 from qfsdp_matrix.runner.links import Link, LocalLink, start_quiet_tracker
 from qfsdp_matrix.runner.messages import HostSpec
+from qfsdp_matrix.runner.run_config import visible_gpus
 
 _PATIENCE = 300.0
 
@@ -47,8 +48,6 @@ class TorchrunJob:
         spec = replace(spec, variables=addresses.gloo_interface(address) | spec.variables)
         if spec.device != "cuda":
             return spec
-        from qfsdp_matrix.runner.site import visible_gpus
-
         gpu = visible_gpus()[self.local_rank]
         return replace(spec, variables=spec.variables | {"CUDA_VISIBLE_DEVICES": gpu})
 
@@ -66,8 +65,6 @@ def stack(matrix: Matrix, device: str) -> Environment:
     described = environment.describe(environment.choose_device(device), matrix.distributions())
     facts = {"cpu": None, "selection": matrix.digest, "files": json.dumps(matrix.file_digests())}
     if described.device == "cuda":
-        from qfsdp_matrix.runner.site import visible_gpus
-
         if int(os.environ["LOCAL_WORLD_SIZE"]) > len(visible_gpus()):
             raise UsageError("--nproc-per-node is more than this node's GPUs")
         facts["cpu_features"] = []  # type: ignore[assignment]

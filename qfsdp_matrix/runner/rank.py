@@ -16,10 +16,10 @@ from qfsdp_matrix.planning import plugins
 from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.results.privacy import scrub
 from qfsdp_matrix.runner import evidence, lifetime, torch_private
-from qfsdp_matrix.runner.damage import Snapshot
 from qfsdp_matrix.runner.messages import Begin, Do, HostSpec, Join, Reply, Stage
-from qfsdp_matrix.runner.rehearsal import rehearse
+from qfsdp_matrix.runner.process_state import Snapshot
 from qfsdp_matrix.runner.transport import uncarried_dtype
+from qfsdp_matrix.runner.warm_up import warm_up
 from qfsdp_matrix.suite import SubjectError
 
 # torch's compiler, which some ops import when they first run. No backend's code is among these.
@@ -35,9 +35,9 @@ def preload(spec: HostSpec) -> type[Adapter]:
         suite = plugins.suite()
         if spec.model:
             suite.preload_model(spec.model)
-        if spec.rehearse:
+        if spec.warm_up:
             gc.freeze()
-            rehearse(spec.rehearse)
+            warm_up(spec.warm_up)
     except SubjectError as error:
         assert error.__cause__
         raise error.__cause__ from None  # no backend has been imported yet

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from qfsdp_matrix.planning.plan import Plan
 from qfsdp_matrix.results.cells import Cell
 from qfsdp_matrix.results.ids import Case
-from qfsdp_matrix.runner.site import Site
+from qfsdp_matrix.runner.run_config import RunConfig
 from qfsdp_matrix.runner.worker import Worker
 from qfsdp_matrix.suite import Suite
 
@@ -40,7 +40,7 @@ class _Backlog:
 
 def execute(
     plan: Plan,
-    site: Site,
+    config: RunConfig,
     suite: Suite,
     cells_of: Callable[[Worker, Case, list[str]], Iterator[Cell]],
     gpu_sets: Sequence[Sequence[str]],
@@ -51,7 +51,7 @@ def execute(
     stop, stopper = multiprocessing.Pipe(duplex=False)
 
     def work(gpus: Sequence[str]) -> None:
-        worker = Worker(site, suite, gpus, stop)
+        worker = Worker(config, suite, gpus, stop)
         try:
             case = None
             while case := backlog.take(case.backend if case else None):

@@ -23,21 +23,21 @@ def save(setup: Setup) -> Tensor:
     library = setup.library
 
     def noting_its_structure(model: nn.Module, calibrate: Any) -> nn.Module:
-        quantize = library.quantize if setup.order == "before" else library.quantize_sharded
-        model = quantize(model, calibrate)
+        first = setup.sharding.order == "before"
+        model = (library.quantize if first else library.quantize_sharded)(model, calibrate)
         if library.structure:
             structure = library.structure(model)
-            if setup.rank == 0:
-                torch.save(structure, setup.folder / STRUCTURE)
+            if setup.process.rank == 0:
+                torch.save(structure, setup.process.folder / STRUCTURE)
         return model
 
-    setup.folder.mkdir(parents=True, exist_ok=True)
+    setup.process.folder.mkdir(parents=True, exist_ok=True)
     subject = building.sharded(setup, using=noting_its_structure if library.structure else None)
     with setup.under_test():
-        subject.driver.save_model(subject.model, setup.folder / "checkpoint")
+        subject.driver.save_model(subject.model, setup.process.folder / "checkpoint")
         output = subject.output(SHARED, 0)
-    if setup.rank == 0:
-        torch.save(output, setup.folder / OUTPUT)
+    if setup.process.rank == 0:
+        torch.save(output, setup.process.folder / OUTPUT)
     return output
 
 
@@ -45,13 +45,13 @@ def restore(setup: Setup) -> Tensor:
     """Load it into another model, and return that one's output."""
 
     def from_its_structure(model: nn.Module, calibrate: Any) -> nn.Module:
-        structure = torch.load(setup.folder / STRUCTURE, weights_only=False)
+        structure = torch.load(setup.process.folder / STRUCTURE, weights_only=False)
         return setup.library.restore(model, structure)
 
     using = from_its_structure if setup.library.structure else None
     subject = building.sharded(setup, other_weights=True, using=using)
     with setup.under_test():
-        subject.driver.load_model(subject.model, setup.folder / "checkpoint")
+        subject.driver.load_model(subject.model, setup.process.folder / "checkpoint")
         return subject.output(SHARED, 0)
 
 

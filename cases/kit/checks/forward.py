@@ -19,18 +19,15 @@ _UNRELATED = 0.2  # scrambled codes correlate by about 0.02, and one-bit weights
 class Expected(NamedTuple):
     outputs: dict[int, Tensor]
     unquantized: dict[int, Tensor]
-    fraction: float = 1.0
-    skipped: bool = False
+    fraction: float
+    skipped: bool
 
 
 def expect(setup: Setup) -> Expected:
     quantized, floats = building.reference(setup), building.reference(setup, quantize=False)
-    if setup.bookkeeping:
-        calls = fidelity.watch(quantized.model)
+    calls = fidelity.watch(quantized.model)
     outputs = {source: quantized.output(source, 0) for source in (*setup.sources, SHARED)}
     unquantized = {source: floats.output(source, 0) for source in (0, SHARED)}
-    if not setup.bookkeeping:
-        return Expected(outputs, unquantized)
     fraction = fidelity.quantized_fraction(quantized, floats, calls)
     skipped = not fraction and skipping.skips_every_layer(setup)
     return Expected(outputs, unquantized, fraction, skipped)
@@ -41,7 +38,7 @@ def _against_float(setup: Setup, expected: Expected, shared: Tensor, verdict: Ve
     output, floats = expected.outputs[0], expected.unquantized[0]
     if not setup.library.optimizer_state:
         verdict.metrics["quantized_fraction"] = round(expected.fraction, 3)
-    if setup.bookkeeping and expected.skipped:
+    if expected.skipped:
         verdict.unsupported(skipping.REASON)
         return
     if not math.isfinite(error := distance(output, floats)):

@@ -17,9 +17,7 @@ from . import resume
 
 _SLACK = 1.25  # for scales that every rank keeps whole
 _TABLES = 1280  # bytes for each layer that do not grow with it, such as a code book
-_SAVING = (
-    0.05  # of the bytes that can be quantized. A larger allowance for tables could hide a fault
-)
+_SAVING = 0.05  # the least saving that counts, as a share of the bytes that can be quantized
 _MOSTLY = 0.9
 
 
@@ -64,9 +62,7 @@ def _measure(setup: Setup, build: Callable[..., Subject], quantize: bool) -> Foo
 
 def expect(setup: Setup) -> Expected:
     quantized, floats = (_measure(setup, building.reference, q) for q in (True, False))
-    skipped = (
-        setup.bookkeeping and quantized.held >= floats.held and skipping.skips_every_layer(setup)
-    )
+    skipped = quantized.held >= floats.held and skipping.skips_every_layer(setup)
     return Expected(quantized, floats, skipped)
 
 

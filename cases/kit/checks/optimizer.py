@@ -8,10 +8,10 @@ from .. import building, tensors, training, weights
 from ..check import Check
 from ..setups import Setup
 from ..subjects import Subject
-from ..training import Lesson, Step
+from ..training import Step, StepPlan
 from ..verdict import Verdict
 
-LESSONS = [Lesson(kind) for kind in ("SGD", "SGD", "AdamW", "AdamW")]
+PLANS = [StepPlan(kind) for kind in ("SGD", "SGD", "AdamW", "AdamW")]
 
 
 class Expected(NamedTuple):
@@ -26,7 +26,7 @@ def _frozen(subject: Subject) -> dict[str, dict[str, Tensor]]:
 
 def expect(setup: Setup) -> Expected:
     reference = building.reference(setup)
-    steps = training.lead(setup, reference, LESSONS)
+    steps = training.lead(setup, reference, PLANS)
     # Untying a frozen weight changes no number. Untying a trainable one changes the model.
     trainable = setup.library.trainable
     float_ties = weights.structure(building.float_model(setup))[1] if trainable else []
@@ -40,7 +40,7 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
     def before_the_first_step() -> None:
         before.update(_frozen(subject))  # by now, the first forward has settled the weights
 
-    training.follow(setup, subject, LESSONS, expected.steps, updates, before_the_first_step)
+    training.follow(setup, subject, PLANS, expected.steps, updates, before_the_first_step)
     with setup.under_test():
         after, ties = _frozen(subject), weights.structure(subject)[1]
 
@@ -53,7 +53,7 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
                 verdict.wrong("a tie is broken, without FSDP too", detail, "reference")
     for name, leaves in before.items():
         if not tensors.same_leaves(leaves, after.get(name, {})):
-            detail = f"{name} has other bits after {len(LESSONS)} steps"
+            detail = f"{name} has other bits after {len(PLANS)} steps"
             verdict.wrong("a frozen weight changed", detail)
     verdict.add(updates)
 

@@ -17,12 +17,12 @@ def launches(world_size: int) -> tuple[int, ...]:
 
 
 def verify(setup: Setup, expected: None, verdict: Verdict) -> None:
-    if setup.launch:
+    if setup.process.launch:
         cause = "the checkpoint does not load at another world size"
-        compare(setup, verdict, cause, restore(setup), torch.load(setup.folder / OUTPUT))
+        compare(setup, verdict, cause, restore(setup), torch.load(setup.process.folder / OUTPUT))
         return
     # The files that `checkpoint` saved will do, since loading them changes nothing.
-    saved = [(setup.folder / OUTPUT).exists()]
+    saved = [(setup.process.folder / OUTPUT).exists()]
     dist.broadcast_object_list(saved)
     if not saved[0]:
         save(setup)

@@ -51,7 +51,7 @@ def expect(setup: Setup) -> None:
 
 
 def stop_and_resume(setup: Setup, verdict: Verdict, adapters_only: bool, cause: str) -> None:
-    folder = setup.folder / ("adapters" if adapters_only else "run")
+    folder = setup.process.folder / ("adapters" if adapters_only else "run")
     subject = building.sharded(setup)
     with setup.under_test():
         optimizer = new_optimizer(setup, subject)

@@ -45,8 +45,8 @@ def verify(setup: Setup, expected: tuple[Contents, set[str]], verdict: Verdict) 
     wanted, packed = expected
     subject = building.sharded(setup)
     with setup.under_test():
-        actual = _contents(setup.full_state_dict(subject))
-    if setup.rank and setup.full_state_on_rank0_only:
+        actual = _contents(setup.sharding.full_state_dict(subject))
+    if setup.process.rank and setup.sharding.full_state_on_rank0_only:
         return
 
     if missing := [key for key in wanted if key not in actual]:

@@ -8,14 +8,14 @@ from .. import building, training, weights
 from ..check import Check
 from ..setups import Setup
 from ..subjects import Subject
-from ..training import Lesson, Step
+from ..training import Step, StepPlan
 from ..verdict import Verdict
 
 
-def _lessons(setup: Setup) -> list[Lesson]:
+def _plans(setup: Setup) -> list[StepPlan]:
     kind = "AdamW" if setup.library.optimizer_state else "SGD"
     return [
-        Lesson(kind, micro_batches=2, sync=step % 2 == 0, clip=True, after_eval=step % 3 == 2)
+        StepPlan(kind, micro_batches=2, sync=step % 2 == 0, clip=True, after_eval=step % 3 == 2)
         for step in range(10)
     ]
 
@@ -34,13 +34,13 @@ def _last_eval(setup: Setup, subject: Subject, steps: list[Step]) -> dict[int, T
 
 def expect(setup: Setup) -> Expected:
     reference = building.reference(setup)
-    steps = training.lead(setup, reference, _lessons(setup))
+    steps = training.lead(setup, reference, _plans(setup))
     return Expected(steps, _last_eval(setup, reference, steps))
 
 
 def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
     subject = building.sharded(setup)
-    training.follow(setup, subject, _lessons(setup), expected.steps, verdict)
+    training.follow(setup, subject, _plans(setup), expected.steps, verdict)
     with setup.under_test():
         output = _last_eval(setup, subject, expected.steps)[setup.source]
     allowed = max([setup.output_tolerance, *expected.steps[-1].noise.values()])

@@ -24,7 +24,7 @@ with suppress(Exception):  # each host then meets the failure itself, and report
     from qfsdp_matrix.runner import rank
 
     gc.freeze()  # or the memory check would search all that was imported
-    rank.rehearse()
+    rank.warm_up()
 
 for _name in LOOPBACK_VARIABLES:  # a run on several nodes uses another interface
     del os.environ[_name]

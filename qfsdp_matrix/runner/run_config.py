@@ -33,12 +33,8 @@ class Rendezvous:
         )
 
 
-def local_links(spec: HostSpec) -> Sequence[Link]:
-    return [LocalLink(spec)]
-
-
 @dataclass(frozen=True)
-class Site:
+class RunConfig:
     device: str
     launcher: str
     timeout: float
@@ -49,7 +45,7 @@ class Site:
     max_ranks: int
     scenarios: frozenset[str]
     share_gpu: bool = False
-    connect: Callable[[HostSpec], Sequence[Link]] = local_links
+    connect: Callable[[HostSpec], Sequence[Link]] = lambda spec: [LocalLink(spec)]
 
     def host_spec(self, locator: str, gpus: Sequence[str], modules: tuple[str, ...]) -> HostSpec:
         variables = HOST_VARIABLES | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
@@ -57,7 +53,7 @@ class Site:
             variables |= LOOPBACK_VARIABLES
         if self.share_gpu:
             variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
-        rehearse = self.scenarios if self.launcher == "fork" else frozenset()
+        warm_up = self.scenarios if self.launcher == "fork" else frozenset()
         return HostSpec(
             locator,
             self.device,
@@ -66,7 +62,7 @@ class Site:
             self.scratch,
             variables,
             self.share_gpu,
-            rehearse,
+            warm_up,
             modules,
         )
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -10,7 +10,7 @@ from qfsdp_matrix.errors import RunStopped
 from qfsdp_matrix.results.cells import WORST_FIRST, Outcome
 from qfsdp_matrix.runner import evidence
 from qfsdp_matrix.runner.links import Link
-from qfsdp_matrix.runner.messages import Begin, Do, Done, Join, Order, Reply, Stage
+from qfsdp_matrix.runner.messages import Begin, Do, Done, HostCommand, Join, Reply, Stage
 from qfsdp_matrix.suite import Job
 
 IMPORT_TIMEOUT = 1800.0  # on a GPU, a backend may compile its kernels
@@ -24,16 +24,18 @@ class HostLost(Exception):
 
 
 @dataclass(frozen=True)
-class Answer:
+class GroupReply:
     """All the ranks' replies to one command, as one."""
 
     outcome: Outcome | None
     raised: bool = False
     shared: bool = False
     """It failed in a stage that every check of the case goes through."""
+    seconds: float = 0.0
+    """How long the ranks took over the command."""
 
 
-class Crew:
+class RankGroup:
     def __init__(self, links: Sequence[Link], stop: Connection, timeout: float) -> None:
         self._links, self._stop, self._timeout = links, stop, timeout
         self._size = 0
@@ -54,28 +56,30 @@ class Crew:
                 return outcome.model_copy(update={"stage": "import"})
         return None
 
-    def begin(self, job: Job) -> Answer:
+    def begin(self, job: Job) -> GroupReply:
         self._size, self._stages, self.intact = job.ranks, {}, True
         for node, link in enumerate(self._links):
             self._send(link, Begin(job, tuple(range(node, job.ranks, len(self._links)))))
         return self._collect("import", max(IMPORT_TIMEOUT, self._timeout))
 
-    def ask(self, command: Join | Do, stage: str) -> Answer:
+    def ask(self, command: Join | Do, stage: str) -> GroupReply:
+        started = time.monotonic()
         for link in self._links:
             self._send(link, command)
-        return self._collect(stage, self._timeout)
+        reply = self._collect(stage, self._timeout)
+        return replace(reply, seconds=time.monotonic() - started)
 
     def dismiss(self, keep: bool) -> None:
         """End the job. Ranks are kept only if every one of them leaves it undamaged."""
         if keep and self.intact:
             keep = not self.ask(Do("leave"), "").raised
-        self._order(Order("keep" if keep and self.intact else "kill"))
+        self._tell_hosts(HostCommand("keep" if keep and self.intact else "kill"))
 
     def close(self) -> None:
         for link in self._links:
             link.close()
 
-    def _collect(self, stage: str, timeout: float) -> Answer:
+    def _collect(self, stage: str, timeout: float) -> GroupReply:
         replies: dict[int, Reply] = {}
         deadline, failed = time.monotonic() + timeout, False
         while len(replies) < self._size and (message := self._receive(deadline)):
@@ -102,24 +106,26 @@ class Crew:
             return self._failure(cause.rank, cause.outcome, stage)
         if silent:
             return self._hang(silent, stage, timeout)
-        return Answer(_worst(replies, stage))
+        return GroupReply(_worst(replies, stage))
 
-    def _hang(self, silent: list[int], stage: str, timeout: float) -> Answer:
-        stacks = self._order(Order("stacks"))
+    def _hang(self, silent: list[int], stage: str, timeout: float) -> GroupReply:
+        stacks = self._tell_hosts(HostCommand("stacks"))
         hangs = {rank: evidence.from_hang(stacks.get(rank, ""), timeout) for rank in silent}
         # The rank to blame is the one that the others are waiting for.
         rank = min(silent, key=lambda r: (hangs[r].frame.startswith("torch/distributed/"), r))
         return self._failure(rank, hangs[rank], stage)
 
-    def _failure(self, rank: int, outcome: Outcome, stage: str) -> Answer:
+    def _failure(self, rank: int, outcome: Outcome, stage: str) -> GroupReply:
         at = self._stages.get(rank, Stage(rank, stage, False))
         if outcome.status == "wrong":  # it came before the exception, and holds for one check
             at = Stage(rank, outcome.stage or stage, False)
-        return Answer(outcome.model_copy(update={"rank": rank, "stage": at.name}), True, at.shared)
+        return GroupReply(
+            outcome.model_copy(update={"rank": rank, "stage": at.name}), True, at.shared
+        )
 
-    def _order(self, order: Order) -> dict[int, str]:
+    def _tell_hosts(self, command: HostCommand) -> dict[int, str]:
         for link in self._links:
-            self._send(link, order)
+            self._send(link, command)
         done: list[Done] = []
         deadline = time.monotonic() + _HOST_TIMEOUT
         while len(done) < len(self._links):

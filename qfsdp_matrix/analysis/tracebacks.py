@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby, takewhile
 
 # What a launcher, a mail program, pytest or rich puts before each line. The group is a rank.
 _PREFIX = re.compile(
     r"(?:[>│|] ?|E {3}|\[(?:rank|default) ?(\d+)\]: ?|(\d+): |\[\d+,(\d+)\]<std\w+>:"
     r"|\(\w+ pid=(\d+)[^)]{0,40}\) |\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]? )"
 )
+_RANK = re.compile(r"\[rank\d+\]:")
 _RAISED = re.compile(r"(?:^|[\s:\]|])(?:\w{1,40}\.){0,8}(\w{0,40}(?:Error|Exception))(?:: |:?$)")
 _FATAL = re.compile(r"Fatal Python error: (.*)")
 _START = re.compile(r"Traceback \(most recent call last\)")
@@ -71,10 +73,11 @@ def _by_rank(paste: str) -> dict[str, list[str]]:
     """Ranks write between each other's lines. A line with no prefix goes on from the last one."""
     streams: dict[str, list[str]] = defaultdict(list)
     rank = ""
-    for line in paste.splitlines():
+    # Only one of a run of equal lines, since a log may hold millions of blank ones.
+    for line, _ in groupby(paste.splitlines()):
         if len(line) > _LONGEST_LINE:  # a progress bar before it, or a list of keys after it
             line = f"{line[: _LONGEST_LINE // 2]} {line[-_LONGEST_LINE // 2 :]}"
-        if ranked := re.search(r"\[rank\d+\]:", line):
+        if ranked := _RANK.search(line):
             line = line[ranked.start() :]
         while prefix := _PREFIX.match(line):
             rank, line = next(filter(None, prefix.groups()), rank), line[prefix.end() :]
@@ -91,7 +94,9 @@ def _in_stream(lines: list[str], on_ranks: bool) -> Iterator[Raised]:
         elif _START.search(line):
             start, whole = number, True
         elif fatal := _FATAL.search(line):  # its frames follow, the innermost first
-            frames = [text for text in lines[number : number + _FRAME_LINES] if "File " in text]
+            after = lines[number + 1 : number + _FRAME_LINES]
+            own = takewhile(lambda text: not _FATAL.search(text), after)
+            frames = [text for text in own if "File " in text]
             yield Raised("crash", squashed(fatal[1]), squashed("".join(reversed(frames))))
         elif ("Error" in line or "Exception" in line) and (raised := _RAISED.search(line)):
             if last:
