@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -27,8 +28,25 @@ def own_import_path(monkeypatch):
 
 
 @pytest.fixture
+def commands(monkeypatch):
+    """What a run in this process asks of its ranks. Each kind is said to take a fixed time."""
+    from qfsdp_matrix.runner.rank_group import RankGroup
+
+    asked, ask = [], RankGroup.ask
+
+    def noting(self, command, stage):
+        action = getattr(command, "action", "join")
+        asked.append(action)
+        seconds = {"prepare": 1, "run": 10}.get(action, 100)
+        return replace(ask(self, command, stage), seconds=seconds)
+
+    monkeypatch.setattr(RankGroup, "ask", noting)
+    return asked
+
+
+@pytest.fixture
 def cli(capsys, monkeypatch):
-    """Runs a command that starts no ranks, in this process, and returns all that it printed."""
+    """Runs a command in this process, and returns all that it printed."""
     from product import ROOT, recorded
     from qfsdp_matrix.results import files
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from product import made_up, program, recorded, whole_case
+from qfsdp_matrix.analysis import tracebacks
 from qfsdp_matrix.analysis.findings import findings, titles
 from qfsdp_matrix.analysis.matching import matching
 
@@ -170,7 +171,14 @@ def test_standard_input_works_outside_the_checkout(tmp_path):
 def test_unreadable_input_is_named(explain):
     assert "UTF-16" in explain(SPLIT, code=2, encoding="utf-16")
     assert "empty" in explain("\n", code=2)
+    assert "empty" in explain("\0\0\n", code=2)
     assert "over 8 MiB" in explain("x" * 9 * 2**20, code=2)
+
+
+def test_nul_bytes_and_millions_of_blank_lines_change_nothing(explain):
+    padding = "\n" * 3_000_000
+    assert explain(f"\0\0\0\n{padding}{SPLIT}\0{padding}") == explain(SPLIT)
+    assert tracebacks._by_rank(f"{padding}a{padding}") == {"": ["", "a", ""]}
 
 
 def test_a_prefix_gives_its_findings_and_the_versions_that_differ(cli):

@@ -83,6 +83,21 @@ def test_a_pass_with_a_worse_figure_fails(gate, figure, was, noisy, worse):
     assert "Waived (1)" in gate(old, new, waivers=named, code=0)
 
 
+@pytest.mark.parametrize("figure", ["quantization_error", "bytes_per_rank", "quantized_fraction"])
+@pytest.mark.parametrize("written", ["NaN", "Infinity", "-Infinity", "null", '"1"'])
+def test_a_figure_that_is_no_number_fails(cli, tmp_path, figure, written):
+    sound = made_up(tmp_path / "sound.json", {A: passing(**{figure: 0.5})})
+    (odd := tmp_path / "odd.json").write_text(sound.read_text().replace("0.5", written))
+    for pair in ((sound, odd), (odd, sound), (odd, odd)):
+        assert figure in cli("gate", *pair, code=1)
+
+
+def test_a_figure_that_is_gone_fails_and_a_new_one_does_not(gate):
+    measured = {A: passing(bytes_per_rank=100)}
+    assert "bytes_per_rank 100 -> no number" in gate(measured, {A: "pass"}, code=1)
+    gate({A: "pass"}, measured, code=0)
+
+
 def test_a_backend_that_never_ran_cannot_be_judged(gate):
     broken = {A: {"status": "error", "stage": "import", "message": "No module named x"}, B: "pass"}
     assert "torchao never ran" in gate(broken, broken, code=2)

@@ -65,7 +65,6 @@ def stop_while_hanging(folder, how):
     return process.returncode, printed
 
 
-@pytest.mark.slow
 def test_ctrl_c_saves_the_cells_and_a_new_run_keeps_them(cli, tmp_path):
     code, printed = stop_while_hanging(tmp_path, signal.SIGINT)
     assert code == 130
@@ -97,10 +96,25 @@ def test_resume_finishes_a_killed_run_unless_the_stack_changed(cli, tmp_path):
     assert cells_in(tmp_path)[CELLS[0]] == first
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def test_torchrun_spreads_a_case_over_its_agents(tmp_path):
+    job = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    own = "run", toy("sound"), *TOY, "--device", "cpu", "--no-code", "--out", tmp_path
+    command = sys.executable, "-m", "torch.distributed.run", *job, "-m", "qfsdp_matrix", *own
+    with started(command, tmp_path / "hanging") as process:
+        printed = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, printed
+    assert statuses(cells_in(tmp_path)) == {toy("sound"): "pass"}
+    assert printed.count("1 cell in") == 1  # two runs of their own would each have said it
+
+
 @contextmanager
 def two_nodes(folder, *arguments, second=()):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
 
     def command(node, extra):
         place = (

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from product import run, statuses
+from product import cells_in, run, statuses
 from qfsdp_cases.kit import models
 from qfsdp_cases.stacks import own_model
 from qfsdp_matrix.commands.session import Session
@@ -52,6 +52,13 @@ def factories(tmp_path):
 def config(folder, **fields):
     (folder / "config.json").write_text(json.dumps(SMALL | fields))
     return f"hf:{folder}"
+
+
+def test_a_model_has_one_reference_in_memory_at_a_time(cli, commands, factories, tmp_path):
+    cells = [f"native/int8/fsdp2/before/base/w2/{check}" for check in ("backward", "checkpoint")]
+    cli("run", *cells, "--model", f"{factories}:net", "--device=cpu", "--out", tmp_path)
+    assert statuses(cells_in(tmp_path)) == dict.fromkeys(cells, "pass")
+    assert commands == ["prepare", "join", "run"] * 2
 
 
 @pytest.mark.slow

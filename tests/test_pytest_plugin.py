@@ -16,6 +16,16 @@ def pytest_in(folder, *arguments, code):
     return done.stdout
 
 
+def test_cells_run_as_tests_and_leave_their_results(tmp_path):
+    expected = {toy("sound"): "pass", toy("needs_a_package"): "untested"}
+    (tmp_path / "test_mine.py").write_text(
+        "from qfsdp_matrix.pytest_plugin import matrix_test\n"
+        f"test_cell = matrix_test(*{[*expected, *TOY]}, '--device', 'cpu')\n"
+    )
+    assert "1 passed, 1 skipped" in pytest_in(tmp_path, code=0)
+    assert statuses(cells_in(tmp_path / "qfsdp-results")) == expected
+
+
 @pytest.mark.slow
 def test_xdist_keeps_cases_together_and_known_failures_are_xfails(tmp_path):
     expected = {

@@ -38,12 +38,14 @@ SHARDABLE = [
 ]
 # It quantizes gradients, in blocks whose input is used both inside and outside them.
 SENSITIVE = [f"torchao/float8_training/fsdp{n}/before/transformer/w2/backward" for n in (1, 2)]
+# The native tensor's form for FSDP1 is a plain parameter already.
+IDLE = "native/int8/fsdp1/before/shardable/w2/forward"
 
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("default")
-    run(folder, *OURS, *(row["id"] for row in KNOWN), *SHARDABLE, *SENSITIVE)
+    run(folder, *OURS, *(row["id"] for row in KNOWN), *SHARDABLE, *SENSITIVE, IDLE)
     return folder
 
 
@@ -77,9 +79,14 @@ def test_the_order_of_a_sum_is_not_blamed_on_a_backend(out, cell):
 
 def test_shardable_cures_what_is_red_in_base(out):
     baseline = {cell.id: cell for cell in recorded("full.json").cells}
-    cells = [cell for cell in cells_in(out).values() if cell.scenario == "shardable"]
+    cells = [c for c in cells_in(out).values() if c.scenario == "shardable" and c.id != IDLE]
     assert [cell.status for cell in cells] == ["pass"] * len(SHARDABLE), cells
     assert "pass" not in {baseline[c.id.replace("shardable", "base")].status for c in cells}
+
+
+def test_shardable_with_nothing_to_do_is_no_pass(out):
+    cell = cells_in(out)[IDLE]
+    assert (cell.status, "nothing to do" in cell.message) == ("unsupported", True), cell
 
 
 def test_the_control_gathers_as_much_as_float_in_either_order(out):

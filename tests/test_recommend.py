@@ -1,12 +1,16 @@
 """What "works" means, as `recommend` shows it."""
 
 import json
+import re
 
 import pytest
 
 from product import made_up, recorded, whole_case
 from qfsdp_matrix.analysis import works
 from qfsdp_matrix.analysis.nearest import Neighbours
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.settings import Selection
+from qfsdp_matrix.results import ids
 from recorded_code import snippet_problems
 
 
@@ -120,10 +124,11 @@ def test_every_nearest_set_up_serves_the_same_purpose():
 
 
 def test_pasted_lines_run_and_ones_that_quantize_nothing_are_caught():
-    snippets = recorded("full.json").snippets
     good, bad = (case("qlora", f"fsdp{n}/before/shardable", "bitsandbytes") for n in (2, 1))
-    spoilt = snippets[bad].replace("\nmodel = quantize_before_shard(model)", "")
-    spoilt = "\n".join(line for line in spoilt.split("\n") if "prepare_" not in line)
+    matrix = Matrix(Selection())
+    snippets = {name: matrix.snippet(ids.parse(f"{name}/forward")[0]) for name in (good, bad)}
+    lines = snippets[bad].split("\n")
+    spoilt = "\n".join(line for line in lines if not re.search("prepare_|set_submodule", line))
     problems = snippet_problems("bitsandbytes", {good: snippets[good], bad: spoilt})
     assert problems[good] == ""
     assert "not quantized" in problems[bad]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from product import TOY, TOYS, program, run, statuses, toy
+from product import TOY, TOYS, cells_in, program, run, statuses, toy
 from qfsdp_matrix.runner.run_config import deal_gpus
 
 MIXED = "fsdp2/after/mixed_bf16"
@@ -72,6 +72,13 @@ def test_results_name_no_folder_or_user(forked, out):
     assert "denied to <private>" in text
 
 
+def test_the_pool_runs_cases_and_bills_each_check_for_itself(cli, commands, tmp_path):
+    cells = toy("sound"), toy("sound", "backward"), toy("sound", setup="fsdp1/before/base")
+    cli("run", *cells, *TOY, "--launcher=pool", "--device=cpu", "--jobs=1", "--out", tmp_path)
+    assert commands[:6] == ["prepare", "prepare", "join", "run", "run", "leave"]
+    assert [(c.status, c.seconds) for c in cells_in(tmp_path).values()] == [("pass", 11)] * 3
+
+
 @pytest.mark.slow
 def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path):
     shuffled = IDS[:-2]
@@ -82,9 +89,10 @@ def test_the_pool_in_shuffled_order_agrees_with_fork(forked, tmp_path):
     assert pooled == {cell_id: forked[cell_id].status for cell_id in (*shuffled, *IDS[-2:])}
 
 
-@pytest.mark.slow
-def test_spawn_agrees_with_fork(forked, tmp_path):
-    sample = [toy("refuses"), toy("sound", "backward")]
+@pytest.mark.parametrize(
+    "sample", [[toy("sound", "backward")], pytest.param([toy("refuses")], marks=pytest.mark.slow)]
+)
+def test_spawn_agrees_with_fork(forked, tmp_path, sample):
     spawned = run(tmp_path, *sample, *TOY, "--launcher", "spawn")
     assert {i: (c.status, c.finding) for i, c in spawned.items()} == {
         i: (forked[i].status, forked[i].finding) for i in sample

@@ -1,5 +1,6 @@
 """Results keep opening; records, journals and merges lose nothing."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,46 @@ def test_merge_refuses(cli, tmp_path, cells, facts, says):
     parts = made_up(tmp_path / "a.json", {A: "pass"}), made_up(tmp_path / "b.json", cells, **facts)
     assert says in cli("merge", *parts, "--out", tmp_path / "out", code=2)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "says"),
+    [
+        ({"metrics": {"bytes_per_rank": 100}}, {"metrics": {"bytes_per_rank": 200}}, "bytes_per"),
+        ({"metrics": {"quantization_error": 0.1}}, {}, "quantization_error"),
+        ({"status": "error", "message": "a"}, {"status": "error", "message": "b"}, "cause"),
+        ({"status": "error", "stage": "shard"}, {"status": "error", "stage": "import"}, "stage"),
+    ],
+)
+def test_merge_refuses_a_cell_that_the_gate_would_read_otherwise(cli, tmp_path, one, other, says):
+    a = made_up(tmp_path / "a.json", {A: {"status": "pass"} | one})
+    b = made_up(tmp_path / "b.json", {A: {"status": "pass"} | other})
+    for parts in ((a, b), (b, a)):
+        assert f"the {says}" in cli("merge", *parts, "--out", tmp_path / "out", code=2)
+
+
+def test_merge_takes_a_cell_that_differs_only_in_noise(cli, tmp_path):
+    cells = [{"status": "pass", "seconds": n, "metrics": {"error": n * 1e-8}} for n in (1, 2)]
+    parts = [made_up(tmp_path / f"{n}.json", {A: cell}) for n, cell in enumerate(cells)]
+    assert "1 cell merged" in cli("merge", *parts, "--out", tmp_path / "out")
+
+
+@pytest.mark.parametrize("command", ["run", "merge"])
+def test_only_our_own_files_are_removed_from_the_folder(cli, tmp_path, command):
+    out = tmp_path / "out"
+    names = ".scratch/notes", ".qfsdp-scratch-mine/notes", "results.json.tmp"
+    for file in (out / name for name in names):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("mine")
+    with Output(out) as killed:
+        shutil.copytree(killed.scratch, left_behind := Path(f"{killed.scratch}2"))
+    if command == "run":
+        cli("run", toy("needs_a_package"), *TOY, "--out", out)
+    else:
+        cli("merge", made_up(tmp_path / "part.json", {A: "pass"}), "--out", out)
+    assert [(out / name).read_text() for name in names] == ["mine"] * 3
+    assert not left_behind.exists()
+    assert len(list(out.iterdir())) == len(names) + 2
 
 
 def test_waivers_of_format_1_open():

@@ -174,5 +174,5 @@ def _refuse_unfit(model: nn.Module, loads: Collection[tuple[int, int]], free_byt
             f"the model is too large for this machine: {count / 1e6:,.0f}M parameters on {ranks}"
             f" ranks need about {needed / 2**30:,.1f} GiB, of {free_bytes / 2**30:.1f} free."
             " Try --layers 1, a smaller --world-size, a recipe with frozen weights, or checks"
-            " other than optimizer and reshard"
+            " other than optimizer, training_loop, resume and reshard"
         )
