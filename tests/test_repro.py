@@ -163,7 +163,7 @@ def test_the_recorded_run_has_a_script_for_every_red_finding():
 
 
 ADAPTER = '''
-"""Its names are the kit's too, and its text has \\ and \\""" in it."""
+"""Its names are the kit's too, and its text has \\\\ and \\""" in it."""
 from __future__ import annotations
 
 import neighbour

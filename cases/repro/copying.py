@@ -94,9 +94,9 @@ class Copies:
         for name in own.definitions:
             self._claim(name, own.name)
         for name in global_names(code):
-            having = (s for s in (own, *sources) if name in s.definitions or name in s.imports)
-            if (source := next(having, own)) is not own:
-                self._take(source, name, code)
+            having = (s for s in sources if name in s.definitions or name in s.imports)
+            if name not in own.definitions and name not in own.imports:
+                self._take(next(having, own), name, code)
 
     def by_module(self) -> dict[str, list[str]]:
         """The definitions, each module after those that it uses."""

@@ -76,7 +76,7 @@ def short_script(
     needs_restore = known["library"]["restore"] and check in ("checkpoint", "reshard")
     if seen and seen.status in _RAISED and not (needs_restore and seen.stage == check):
         return render("error.jinja", known | {"stage": seen.stage})
-    if case.scenario != "base" or check not in COMPARED or recipe.optimizer_state:
+    if case.scenario != "base" or check not in COMPARED:
         return None
     known["tolerance"] = tolerance(getattr(torch, recipe.dtype), reordered=False)
     return render("compare.jinja", known)
