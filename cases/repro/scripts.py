@@ -29,11 +29,8 @@ def _facts(case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int) 
     if accelerate.NAME in case.scenarios:
         needs += accelerate.PACKAGES
     launches = (OP_CHECKS if case.is_op else CHECKS)[check].launches(case.world_size or 1)
-    if case.is_op:
-        promise = (
-            f"{check} keeps the weight's type, and gives what it does on the dequantized weight"
-        )
-    else:
+    promise = f"{check} keeps the weight's type, and gives what it does on the dequantized weight"
+    if not case.is_op:
         said = sys.modules[CHECKS[check].verify.__module__].__doc__ or check
         promise = said[0].lower() + said[1:].partition("\n")[0].rstrip(".")
     return facts(case, adapter, recipe) | {
@@ -76,7 +73,7 @@ def short_script(
     needs_restore = known["library"]["restore"] and check in ("checkpoint", "reshard")
     if seen and seen.status in _RAISED and not (needs_restore and seen.stage == check):
         return render("error.jinja", known | {"stage": seen.stage})
-    if case.scenario != "base" or check not in COMPARED:
+    if case.scenario != "base" or check not in COMPARED or case.world_size == 1:
         return None
     known["tolerance"] = tolerance(getattr(torch, recipe.dtype), reordered=False)
     return render("compare.jinja", known)
