@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from product import run, statuses
+from product import cells_in, run, statuses
 from qfsdp_cases.kit import models
 from qfsdp_cases.stacks import own_model
 from qfsdp_matrix.commands.session import Session
@@ -54,6 +54,13 @@ def config(folder, **fields):
     return f"hf:{folder}"
 
 
+def test_a_model_has_one_reference_in_memory_at_a_time(cli, commands, factories, tmp_path):
+    cells = [f"native/int8/fsdp2/before/base/w2/{check}" for check in ("backward", "checkpoint")]
+    cli("run", *cells, "--model", f"{factories}:net", "--device=cpu", "--out", tmp_path)
+    assert statuses(cells_in(tmp_path)) == dict.fromkeys(cells, "pass")
+    assert commands == ["prepare", "join", "run"] * 2
+
+
 @pytest.mark.slow
 def test_a_factory_model_shows_the_lost_scales(factories, tmp_path):
     case = "bitsandbytes/nf4/fsdp2/before/base/w2"
@@ -91,7 +98,7 @@ def test_a_mixture_is_judged_on_what_can_be_quantized(tmp_path, cli):
 def test_a_model_with_a_text_config_is_taken_for_its_text_model(tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "text_config": SMALL}))
     model = own_model.skeleton(ModelSpec(f"hf:{tmp_path}", 2))
-    assert len(models.blocks(model)) == 2
+    assert len(models.block_names(model)) == 2
     assert model.get_input_embeddings().weight.shape == (96, 64)
 
 
