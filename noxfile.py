@@ -19,8 +19,9 @@ nox.options.sessions = ["lint", "tests"]
 ROOT = Path(__file__).parent
 PINS = (ROOT / "constraints.txt").read_text().splitlines()
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
+WITH_TRANSFORMERS = ".[torchao,bitsandbytes,modelopt,accelerate]"
 EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,accelerate]"
-BENCHMARKS = ("commits", "launchers", "native", "shardable")
+BENCHMARKS = ("audit", "commits", "launchers", "native", "shardable", "shardable_loading")
 SWEPT = ("torchao", "bitsandbytes", "modelopt")
 # torch, then each of SWEPT. The pinned stack is reports/baseline.json.
 STACKS = {
@@ -129,7 +130,7 @@ def profile(session: nox.Session) -> None:
 @nox.session
 def gpu(session: nox.Session) -> None:
     """The matrix on CUDA. It fails if there is no GPU."""
-    install(session, BACKENDS)
+    install(session, ".[torchao,mslk,bitsandbytes,modelopt,accelerate]")
     program(session, "run", *session.posargs, "--device", "cuda")
 
 
@@ -149,6 +150,21 @@ def code(session: nox.Session) -> None:
     """Write the scripts and snippets for reports/full.json, and fail if one disagrees with it."""
     install(session, EVERYTHING)
     python(session, "tests/recorded_code.py", *session.posargs)
+
+
+@nox.session
+def audit(session: nox.Session) -> None:
+    """Audit a job for each case that can train, and fail on a false alarm or a missed fault."""
+    install(session, WITH_TRANSFORMERS)
+    python(session, "tests/audit/against_the_matrix.py", *session.posargs)
+
+
+@nox.session
+def examples(session: nox.Session) -> None:
+    """Fine-tune SmolLM2 with `shardable`, through TRL and by hand."""
+    install(session, ".[bitsandbytes,trl]")
+    python(session, "examples/shardable_sft.py")
+    python(session, "examples/shardable_lora.py")
 
 
 @nox.session
@@ -172,7 +188,7 @@ def report(session: nox.Session) -> None:
 @nox.parametrize("name", [nox.param(name, id=name) for name in BENCHMARKS])
 def benchmark(session: nox.Session, name: str) -> None:
     """Ratios within one run. It fails on a missed target."""
-    install(session, BACKENDS)
+    install(session, WITH_TRANSFORMERS)
     python(session, f"benchmarks/{name}.py", *session.posargs)
 
 

@@ -10,6 +10,7 @@ from qfsdp_matrix.suite import Case, ModelSpec, Needs, Outcome, Placement, Roles
 
 from .kit.check import Check
 from .kit.checks import CHECKS, resume
+from .kit.cuda_copies import EMULATED
 from .kit.op_checks import OP_CHECKS
 from .kit.ops import DISPATCH
 from .kit.scenarios import MODEL
@@ -68,10 +69,12 @@ def _placement(names: Sequence[str]) -> Placement:
             for part in parts
         )
 
+    workarounds = [accelerate.ON_A_CPU] * accelerated + [EMULATED] * ("cuda_copies" in names)
     placement = Placement(
         max((part.world_size or 0 for part in parts), default=0) or None,
         applies,
         cpu_collectives=any(part.cpu_collectives for part in parts),
+        cpu_workaround="; ".join(workarounds),
     )
     if not accelerated:
         return placement
@@ -79,7 +82,6 @@ def _placement(names: Sequence[str]) -> Placement:
         placement,
         packages=accelerate.PACKAGES,
         modules=(f"{__package__}.stacks.accelerated", "transformers.models.llama.modeling_llama"),
-        cpu_workaround=accelerate.ON_A_CPU,
     )
 
 

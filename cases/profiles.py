@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 from .scenarios import SCENARIOS
 
 _DEFAULT = ("base", "shardable")
-_EACH = tuple(name for name in SCENARIOS if name not in ("accelerate", "prequantized", "inductor"))
+_NOT_FOR_EACH = ("accelerate", "prequantized", "inductor", "cuda_copies")
+_EACH = tuple(name for name in SCENARIOS if name not in _NOT_FOR_EACH)
 
 # To keep `full` within an hour, it runs these recipes only in the default profile's scenarios,
 _NARROW = (
@@ -16,6 +17,7 @@ _NARROW = (
 )
 # and adds these scenarios for the recipes with which people really use them.
 _POPULAR = "bitsandbytes/qlora bitsandbytes/int8_outliers bitsandbytes/nf4 torchao/int8_weight_only"
+_IN_16_BIT_FLOATS = "bitsandbytes/qlora bitsandbytes/nf4_bf16_storage"
 _ADDED = {
     "mixed_bf16": "bitsandbytes/qlora torchao/float8_rowwise_training",
     "mixed_fp16": "bitsandbytes/qlora",
@@ -28,6 +30,10 @@ _ADDED = {
     "accelerate+rank0_load": "bitsandbytes/qlora",
     "accelerate+mixed_bf16+mixed_dtypes+recompute+shardable+tied": "bitsandbytes/qlora",
     "mixed_bf16+recompute+shardable": _POPULAR,
+    "cuda_copies": f"{_IN_16_BIT_FLOATS} control/*",
+    "cuda_copies+shardable": _IN_16_BIT_FLOATS,
+    "accelerate+cuda_copies": "bitsandbytes/qlora",
+    "accelerate+cuda_copies+shardable": "bitsandbytes/qlora",
     "mixed_dtypes+shardable": "bitsandbytes/qlora",
 }
 

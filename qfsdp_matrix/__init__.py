@@ -1,6 +1,6 @@
 """A conformance harness and compatibility matrix for quantized models under PyTorch FSDP.
 
-The names here, those in the `__all__` of `native` and `shardable`, and
+The names here, those in the `__all__` of `audit`, `native` and `shardable`, and
 `pytest_plugin.matrix_test` are the public API. Every other module is internal.
 """
 

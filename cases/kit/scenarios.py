@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from . import models
+from .cuda_copies import copy_as_cuda_does
 from .setups import Setup, Wrap
 from .subjects import Subject
 from .tensor_parallel import parallelize
@@ -69,6 +70,13 @@ def _warm(setup: Setup) -> Setup:
     def step(subject: Subject) -> None:
         subject.backward("warm")
         subject.model.zero_grad()
+
+    return setup.with_sharding(after_sharding=(*setup.sharding.after_sharding, step))
+
+
+def _cuda_copies(setup: Setup) -> Setup:
+    def step(subject: Subject) -> None:
+        copy_as_cuda_does(subject.model)
 
     return setup.with_sharding(after_sharding=(*setup.sharding.after_sharding, step))
 
@@ -165,6 +173,7 @@ SCENARIOS = {
         fits=lambda ranks: ranks >= 2,
     ),
     "empty_shard": _model(models.ONE_ROW_HEAD, min_ranks=2),
+    "cuda_copies": Scenario(_cuda_copies, only_fsdp="fsdp2", only_order="before"),
     "warm": Scenario(_warm, only_order="after"),
     "mixed_bf16": _mixed(torch.bfloat16),
     "mixed_fp16": _mixed(torch.float16),

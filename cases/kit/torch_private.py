@@ -7,11 +7,18 @@ import torch
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "checkpoint_wrapper", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "DefaultAllGather",
+    "TorchDispatchMode",
+    "checkpoint_wrapper",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 no_torch_function: Any = torch._C.DisableTorchFunction

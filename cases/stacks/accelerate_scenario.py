@@ -9,7 +9,7 @@ NAME = "accelerate"
 PACKAGES = ("transformers", "peft", "accelerate")
 COMBINES_WITH = (
     *("rank0_load", "tied", "mixed_bf16", "mixed_dtypes"),
-    *("recompute", "flat_params", "shardable", "prequantized"),
+    *("recompute", "flat_params", "shardable", "prequantized", "cuda_copies"),
 )
 ON_A_CPU = "accelerate was patched to use FSDP on a CPU"
 

@@ -8,6 +8,7 @@ from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.results.cells import Cell, Results
 
 EMULATED = "its kernels were emulated; a GPU's have further rules, such as sizes that divide by 16"
+ON_GPUS = "on GPUs, where FSDP2 rewrites its codes"
 _MOST_NAMES = 4
 
 
@@ -44,7 +45,9 @@ def silent(assessment: Assessment) -> str:
     known = {cell.finding for cell in assessment.silent if cell.scenario == own} - {""}
     rest = (cell for cell in assessment.silent if cell.scenario != own)
     other = [cell.scenario or "" for cell in rest if cell.finding not in known]
-    places = [f"in {_some(here)}"] * bool(here) + [f"under {_some(other)}"] * bool(other)
+    other = [name for name in other if assessment.roles.gpu not in name.split("+")]
+    places = [ON_GPUS] * assessment.is_wrong_on_gpus
+    places += [f"in {_some(here)}"] * bool(here) + [f"under {_some(other)}"] * bool(other)
     return f"wrong with no error {', and '.join(places)}" if places else ""
 
 

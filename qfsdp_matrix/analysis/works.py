@@ -75,7 +75,12 @@ class Assessment:
         return {use: self._answer(USES[use]) for use in self.uses}
 
     def works_for(self, use: str) -> bool:
-        return use in self.answers and self.answers[use].works
+        """Whether it can be recommended, to people who will run it on GPUs."""
+        return use in self.answers and self.answers[use].works and not self.is_wrong_on_gpus
+
+    @cached_property
+    def is_wrong_on_gpus(self) -> bool:
+        return any(c.check == "forward" and self.roles.gpu in c.case.scenarios for c in self.silent)
 
     def _answer(self, checks: tuple[str, ...]) -> Answer:
         own = [cell for check in checks for cell in self.cells if cell.check == check]

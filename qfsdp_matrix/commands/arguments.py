@@ -144,6 +144,11 @@ def parser() -> argparse.ArgumentParser:
     explain.add_argument("prefix", metavar="ID_PREFIX", nargs="*", help="or words: QLoRA FSDP2")
     explain.add_argument("--error", metavar="FILE", help="a traceback; - for standard input")
 
+    add = command("audit", "run your own job, and say what is silently wrong in it").add_argument
+    add("--steps", metavar="N", type=_whole(1, 1000), default=3, help="to watch (default 3)")
+    add("--out", metavar="DIR", type=Path, help="default: qfsdp-audit. Alone, report on DIR again")
+    add("job", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="such as torchrun train.py")
+
     recommend = command("recommend", "list the set-ups that work for a purpose, with their code")
     add = recommend.add_argument
     add("--for", dest="purpose", type=str.lower, choices=PURPOSES, required=True)

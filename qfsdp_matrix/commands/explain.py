@@ -22,23 +22,31 @@ MAX_PASTE_BYTES = 8 * 2**20
 def main(args: argparse.Namespace) -> int:
     if bool(args.prefix) == bool(args.error):
         raise UsageError("give either a set-up, such as bitsandbytes/nf4, or --error FILE")
-    paste = _read(args.error) if args.error else ""
-    runs = recorded_runs.load(args.results)
-    origin = "these results" if args.results else "the recorded run"
-    if not args.error:
-        typed = " ".join(args.prefix)
-        run, cells = _selected(typed, runs)
-        differ = recorded_runs.against_installed(stacks.versions(run, cells))
-        print(explanation.of_cells(typed, cells, explanation.Source(origin, run, runs, differ)))
-        return 0
-    found = matching(paste, runs)
-    if not (found and found[0].sure):
-        print(explanation.of_no_match(found))
-        return 1
-    run, cells = found[0].run, [match.finding.example for match in found]
-    differ = recorded_runs.against_installed(stacks.versions(run, cells))
-    print(explanation.of_matches(found, explanation.Source(origin, run, runs, differ)))
+    if args.error:
+        answer, is_known = of_error(_read(args.error), args.results)
+        print(answer)
+        return int(not is_known)
+    typed, runs = " ".join(args.prefix), recorded_runs.load(args.results)
+    run, cells = _selected(typed, runs)
+    print(explanation.of_cells(typed, cells, _source(args.results, run, runs, cells)))
     return 0
+
+
+def of_error(log: str, results: list[Path] | None) -> tuple[str, bool]:
+    """What to say of a traceback, and whether it is a known one."""
+    runs = recorded_runs.load(results)
+    found = matching(log, runs)
+    if not (found and found[0].sure):
+        return explanation.of_no_match(found), False
+    cells = [match.finding.example for match in found]
+    return explanation.of_matches(found, _source(results, found[0].run, runs, cells)), True
+
+
+def _source(
+    given: list[Path] | None, run: Results, runs: list[Results], cells: list[Cell]
+) -> explanation.Source:
+    differ = recorded_runs.against_installed(stacks.versions(run, cells))
+    return explanation.Source("these results" if given else "the recorded run", run, runs, differ)
 
 
 def _read(name: str) -> str:

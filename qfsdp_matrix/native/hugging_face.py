@@ -6,7 +6,7 @@ to floats, or initialize a weight that had another name. A wrong shape is what m
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,8 +66,11 @@ class NativeConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
 def _native_weights(model: nn.Module) -> dict[str, RowwiseTensor]:
     """This rank's part of each native weight, under every name that it has."""
-    params = model.named_parameters(remove_duplicate=False)
-    parts = ((name, torch_private.local_tensor(param)) for name, param in params)
+    return _native_among(model.named_parameters(remove_duplicate=False))
+
+
+def _native_among(named: Iterable[tuple[str, Any]]) -> dict[str, RowwiseTensor]:
+    parts = ((name, torch_private.local_tensor(value)) for name, value in named)
     return {name: part for name, part in parts if isinstance(part, RowwiseTensor)}
 
 
@@ -195,7 +198,9 @@ class _NativeQuantizer(HfQuantizer):  # type: ignore[misc]
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters will be written
             return None, {}
-        weights, kind = _native_weights(model), self.quantization_config.kind
+        # Not by the parameters, since `shardable` gives a state dict of other tensors.
+        state, kind = model.state_dict(keep_vars=True), self.quantization_config.kind
+        weights = _native_among(state.items())
         if others := [name for name, weight in weights.items() if weight.rows.kind != kind]:
             raise ValueError(
                 f"A checkpoint holds one kind, but {others[0]} is not {kind} as other weights are. "
@@ -206,7 +211,6 @@ class _NativeQuantizer(HfQuantizer):  # type: ignore[misc]
             defaults = get_model_conversion_mapping(model, add_legacy=False)
             conversions = [each for each in defaults if not isinstance(each, PrefixChange)]
         model._weight_conversions = _sparing(weights, conversions)
-        state = model.state_dict(keep_vars=True)
         # One result for all the names of a tied weight, which is how transformers finds the ties.
         distinct = {id(value): value for value in state.values()}
         stored = {identity: _stored(value) for identity, value in distinct.items()}

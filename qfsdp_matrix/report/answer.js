@@ -53,19 +53,21 @@ function answerView() {
   const cells = filtered(ranCells());
   const matching = new Set(cells.map((cell) => cell.setup));
   const shown = all.filter((each) => each.answers[purpose] && uncured(each) === scenario && matching.has(each.setup) && each.fsdp === (asked("fsdp") || each.fsdp));
-  const working = shown.filter((each) => statusFor(each, purpose) === "pass");
+  const working = shown.filter((each) => statusFor(each, purpose) === "pass" && !each.wrongOnGpus);
   const wrongIn = (each) => [purpose, "saving"].filter((use) => statusFor(each, use) === "wrong");
-  const wrong = shown.filter((each) => wrongIn(each).length).sort((a, b) => (wrongIn(b)[0] === purpose) - (wrongIn(a)[0] === purpose));
+  const wrong = shown.filter((each) => wrongIn(each).length || each.wrongOnGpus).sort((a, b) => (wrongIn(b)[0] === purpose) - (wrongIn(a)[0] === purpose));
   const failing = shown.filter((each) => !["pass", "wrong", "untested"].includes(statusFor(each, purpose)));
   const unsure = shown.filter((each) => statusFor(each, purpose) === "untested");
   const withoutCure = (each) => {
     const own = setups().get(`${each.setup}/${scenario}`);
+    if (own?.wrongOnGpus) return `Without ${roles.cure}, it is ${own.silent}.`;
     const use = own && [purpose, "saving"].find((name) => statusFor(own, name) !== "pass");
     return use ? `Without ${roles.cure}, ${USE_NAMES[use]}: ${own.answers[use][1]}.` : own ? `It works without ${roles.cure} too.` : "";
   };
   const wrongCard = (each) => {
     const cured = setups().get(`${each.setup}/${each.cured}`);
     return setupCard(each, wrongIn(each).map((use) => h("p", null, badge("wrong", `${USE_NAMES[use]}: ${each.answers[use][1]}`))),
+      each.wrongOnGpus && h("p", null, alarm(`${capital(each.silent)}.`)),
       cured && wrongIn(each).every((use) => statusFor(cured, use) === "pass") && soft(`${roles.cure} cures it.`));
   };
   const column = (id, title, text, own, card) => h("section", { id }, h("h2", null, `${title} (${own.length})`), soft(text),

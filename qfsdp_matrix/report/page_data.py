@@ -157,6 +157,7 @@ class PageData:
             "case": self._cases[each.case],
             "answers": self._texts.index(answers),
             "silent": self._texts.index(caveats.silent(each)),
+            "wrongOnGpus": each.is_wrong_on_gpus,
             "caveats": self._texts.index(caveats.of_cells(each.cells, run)),
             "cured": works.with_cure(each.case, each.roles).scenario,
             "share": each.share and round(each.share, 3),

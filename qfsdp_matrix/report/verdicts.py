@@ -115,7 +115,7 @@ def _advice(shown: list[Assessment], run: Results, every: dict[Case, Assessment]
     cured = (every.get(works.with_cure(each.case, roles)) for each in shown)
     options = sorted(dict.fromkeys([*shown, *filter(None, cured)]), key=recommending.rank)
     for each in sorted(options, key=lambda each: (bool(each.silent), each not in shown)):
-        if all(answer.works for answer in each.answers.values()):
+        if all(map(each.works_for, each.answers)):
             use = f"use {name(each.case, roles)}"
             if each not in shown:
                 use = (

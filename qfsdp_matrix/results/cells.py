@@ -128,6 +128,8 @@ class Roles(BaseModel):
     """The scenario that a user adds in order to make a set-up work."""
     framework: str = "accelerate"
     """The scenario of those who never shard a model by hand."""
+    gpu: str = "cuda_copies"
+    """The scenario that imitates a fault which every GPU has."""
 
 
 class Claims(BaseModel):

@@ -1,0 +1,1 @@
+"""The folder that the command puts on its job's PYTHONPATH."""

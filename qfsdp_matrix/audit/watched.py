@@ -1,0 +1,166 @@
+"""What the watched steps have shown of one model on this rank."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import inventory, tensors, torch_private
+from .inventory import Inventory
+from .torch_private import storage_id
+
+# Only to find the matching finding. Other packages' names might be private.
+_LIBRARIES = {"bitsandbytes", "modelopt", "optimum", "torchao"}
+
+
+class Reads(torch_private.TorchDispatchMode):
+    """Notes the memory that each op is given, and changes nothing."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[int] = set()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or what a library compiles would run eagerly, to other numbers
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            for item in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(item, Tensor):
+                    self._note(item)
+        return func(*args, **(kwargs or {}))
+
+    def _note(self, tensor: Tensor) -> None:
+        try:
+            is_wrapper = torch_private.is_wrapper(tensor)
+            self.storages.update(
+                map(storage_id, tensors.leaves(tensor) if is_wrapper else [tensor])
+            )
+        except RuntimeError:  # a sparse tensor has no storage
+            pass
+
+
+class Watched:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.is_parallel = inventory.is_parallel(model)
+        self.is_compiled = any(map(torch_private.is_compiled, model.modules()))
+        self.forwards = 0
+        self.is_traced = False
+        self._read: set[str] = set()
+        # The whole tensors that a forward has made, and those that have changed since.
+        self._caches: set[str] = set()
+        self._changed: set[str] = set()
+        self._digests: dict[str, str] = {}
+        self._unsaved: tuple[list[str], list[str]] | None = None
+        self._rewritten: set[str] = set()
+        self._compared: set[str] = set()
+        self._starts: dict[str, str] = {}
+        self._with_gradient: set[str] = set()
+        self._moved: set[str] = set()
+        self.look()
+
+    def look(self) -> None:
+        """Between forwards. The model may have been changed since the last time."""
+        self._held = held = Inventory(self.model)
+        self._packed = held.packed_in_floats()
+        self._names = {id(held.parameters[key][0]): key for key in self._packed}
+        self._note_digests()
+        if (unsaved := held.unsaved()) is not None:
+            self._unsaved = unsaved
+
+    def _note_digests(self) -> None:
+        digests = {key: tensors.digest(whole.tensor) for key, whole in self._held.wholes.items()}
+        self._changed |= {
+            k for k, digest in digests.items() if self._digests.get(k, digest) != digest
+        }
+        self._digests = digests
+
+    def after_unit(self, unit: nn.Module) -> None:
+        """While an FSDP2 unit is still gathered: has this rank's shard arrived as it was sent?"""
+        for parameter, part in torch_private.gathered_parts(unit):
+            key = self._names.get(id(parameter))
+            if key is not None and key not in self._compared:
+                self._compared.add(key)
+                shard = self._held.shards[key].local
+                if part.dtype == shard.dtype and not tensors.same_bytes(shard, part):
+                    self._rewritten.add(key)
+
+    def after_forward(self, reads: Reads | None) -> None:
+        before, after = self._held, Inventory(self.model)
+        known = {storage_id(whole.tensor) for whole in before.wholes.values()}
+        self._caches |= {k for k, w in after.wholes.items() if storage_id(w.tensor) not in known}
+        if reads is not None:
+            self.is_traced = True
+            for wholes in before.wholes, after.wholes:
+                self._read |= {
+                    k for k, w in wholes.items() if storage_id(w.tensor) in reads.storages
+                }
+        self._held = after
+
+    def before_step(self) -> None:
+        for key, (parameter, _) in self._held.parameters.items():
+            if parameter.requires_grad:
+                if key not in self._starts:
+                    self._starts[key] = tensors.digest(self._held.data(key), blocks=4)
+                gradient = None if key in self._with_gradient else parameter.grad
+                if gradient is not None and not tensors.is_zero(gradient):
+                    self._with_gradient.add(key)
+
+    def after_step(self) -> None:
+        for key in self._starts.keys() & self._held.parameters.keys() - self._moved:
+            if tensors.digest(self._held.data(key), blocks=4) != self._starts[key]:
+                self._moved.add(key)
+
+    def parameter_ids(self) -> set[int]:
+        return {id(parameter) for parameter, _ in self._held.parameters.values()}
+
+    def summary(self, optimized: set[int]) -> dict[str, Any]:
+        """Names, sizes and digests, and nothing from which a weight could be had."""
+        held = self._held
+        self._note_digests()
+        lost, doubtful = self._unsaved or (
+            [],
+            [k for k, w in held.wholes.items() if w.kind == "attribute"],
+        )
+        used = (self._read if self.is_traced else held.wholes.keys()) - self._caches
+        should_agree = {
+            key: digest
+            for key, digest in self._digests.items()
+            if key in used and not self._may_differ(key)
+        }
+        left_out = [key for key in self._with_gradient - self._moved if key in held.parameters]
+        left_out = [key for key in left_out if id(held.parameters[key][0]) not in optimized]
+        is_16_bit = [
+            key for key in self._packed if key in held.shards and held.data(key).itemsize == 2
+        ]
+        fsdp2 = any(map(torch_private.is_fsdp2, held.units))
+        packages = {
+            type(thing).__module__.partition(".")[0]
+            for key, (_, module) in held.parameters.items()
+            for thing in (module, held.data(key), *module.children())
+        }
+        return held.sizes(self._packed, trained=bool(optimized)) | {
+            "parallel": self.is_parallel,
+            "fsdp": 2 if fsdp2 else 1 if any(map(torch_private.is_fsdp1, held.units)) else None,
+            "packages": sorted(packages & _LIBRARIES),
+            "first_peer": held.first_peer(),
+            "traced": self.is_traced,
+            "digests": should_agree,
+            "lost": [key for key in lost if key in used],
+            "maybe_lost": [key for key in doubtful if key in used],
+            "cast": held.cast_codes(self._packed),
+            "rewritten": sorted(self._rewritten),
+            "not_compared": [key for key in is_16_bit if fsdp2 and key not in self._compared],
+            "trainable": len(self._starts),
+            "moved": len(self._moved),
+            "left_out": sorted(left_out),
+        }
+
+    def _may_differ(self, key: str) -> bool:
+        """Running statistics and delayed scales follow each rank's own data."""
+        whole = self._held.wholes[key]
+        is_statistic = key in self._changed or hasattr(whole.module, "track_running_stats")
+        return is_statistic and whole.kind != "parameter"
