@@ -89,7 +89,7 @@ class Inventory:
     def _take_attributes(self, modules: list[tuple[str, nn.Module]]) -> None:
         for key, (parameter, module) in self.parameters.items():
             # Under FSDP1 a library's own parameter lives on, and may keep tensors of its own.
-            if key in self.shards and torch_private.local(parameter) is parameter:
+            if key in self.shards and _is_local(parameter):
                 self._take(key, dict(vars(parameter)), module, "attribute")
         for path, module in modules:
             for name, value in list(vars(module).items()):
@@ -137,7 +137,7 @@ class Inventory:
                 found.append(key)
         return found
 
-    def sizes(self, packed: list[str], trained: bool) -> dict[str, Any]:
+    def sizes(self, packed: list[str], caches: set[str], trained: bool) -> dict[str, Any]:
         """In bytes. `trained` says whether anything is, so that `requires_grad` has a meaning."""
         total: Counter[str] = Counter()
         examples: dict[str, list[str]] = {"whole": [], "floats": []}
@@ -150,24 +150,21 @@ class Inventory:
                 examples["whole"] += [key] * (is_codes or tensor.ndim > 1)
 
         for key, shard in self.shards.items():
-            for leaf in tensors.leaves(shard.local):
+            # FSDP1 cannot reach into a subclass, which goes on with its own whole tensors.
+            is_bypassed = torch_private.is_wrapper(shard.parameter) and _is_local(shard.parameter)
+            for leaf in () if is_bypassed else tensors.leaves(shard.local):
                 add(key, leaf, shard.ways, key in packed or tensors.has_codes_dtype(leaf))
         registered = {storage_id(w.tensor) for w in self.wholes.values() if w.kind != "attribute"}
         for key, whole in self.wholes.items():
-            if whole.kind != "attribute" or storage_id(whole.tensor) not in registered:
-                is_weight = whole.kind == "parameter" or (
-                    whole.tensor.ndim > 1 and not _is_mask(key)
-                )
-                is_codes = key in packed or (is_weight and tensors.has_codes_dtype(whole.tensor))
-                add(key, whole.tensor, 1, is_codes)
+            is_a_view = whole.kind == "attribute" and storage_id(whole.tensor) in registered
+            if not (is_a_view or key in caches):
+                add(key, whole.tensor, 1, key in packed or _is_codes(key, whole))
         for key, (parameter, module) in self.parameters.items():
             data, shard = self.data(key), self.shards.get(key)
-            is_float = (
-                not any(map(tensors.has_codes_dtype, tensors.leaves(data))) and key not in packed
-            )
+            is_codes = key in packed or any(map(tensors.has_codes_dtype, tensors.leaves(data)))
             is_matrix = (shard.ndim if shard else parameter.ndim) > 1
             is_frozen = not (trained and parameter.requires_grad)
-            if is_float and is_matrix and is_frozen and not _is_embedding_or_head(key, module):
+            if is_matrix and is_frozen and not (is_codes or _is_embedding_or_head(key, module)):
                 total.update(floats=data.nbytes * (shard.ways if shard else 1))
                 examples["floats"].append(key)
         ways = max((shard.ways for shard in self.shards.values()), default=1)
@@ -210,8 +207,14 @@ class Inventory:
         return lost, doubtful
 
 
-def _is_mask(key: str) -> bool:
-    return "mask" in key or key.endswith("bias")
+def _is_local(tensor: Tensor) -> bool:
+    return torch_private.local(tensor) is tensor
+
+
+def _is_codes(key: str, whole: Whole) -> bool:
+    is_mask_or_index = whole.tensor.ndim < 2 or "mask" in key or key.endswith("bias")
+    is_weight = whole.kind == "parameter" or not is_mask_or_index
+    return is_weight and tensors.has_codes_dtype(whole.tensor)
 
 
 def _is_embedding_or_head(key: str, module: nn.Module) -> bool:

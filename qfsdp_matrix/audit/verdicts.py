@@ -33,15 +33,16 @@ def read_ranks(folder: Path) -> list[Record]:
 
 def judge(records: list[Record]) -> Record:
     world = records[0]["world"] if records else 0
-    seen = [record for record in records if record["steps"] and record["models"]]
+    seen = [record for record in records if record["models"]]
+    stepped = sum(record["steps"] > 0 for record in seen)
     if fault := next((record["fault"] for record in records if "fault" in record), None):
         gap = f"the audit itself failed ({fault}), and let the job run on"
     else:
-        gap = f"only {len(seen)} of {world} ranks made a step" if seen else "no step was seen"
+        gap = f"only {stepped} of {world} ranks made a step" if stepped else "no step was seen"
     checks = {}
     for name, check in CHECKS.items():
         checks[name] = check(seen) if seen else _verdict("unknown", gap)
-        if len(seen) < world and checks[name]["status"] == "pass":
+        if stepped < world and checks[name]["status"] != "fail":
             checks[name] = _verdict("unknown", gap)
     models = [model for record in seen[:1] for model in _judged(record)]
     return {
@@ -165,7 +166,7 @@ def _learns(seen: list[Record]) -> Record:
     rates, strays = seen[0]["learning_rates"], any(record["strays"] for record in seen)
     left_out = [(r["rank"], model["left_out"]) for r in seen for model in r["models"]]
     stale = "the optimizer holds parameters that the model has no longer, so {} never move"
-    if strays and (verdict := _naming("fail", stale, left_out)):
+    if strays and rates and (verdict := _naming("fail", stale, left_out)):
         return verdict
     if any(model["moved"] for model in models):
         return _verdict("pass", "the trained parameters move")

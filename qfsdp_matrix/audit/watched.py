@@ -142,7 +142,7 @@ class Watched:
             for key, (_, module) in held.parameters.items()
             for thing in (module, held.data(key), *module.children())
         }
-        return held.sizes(self._packed, trained=bool(optimized)) | {
+        return held.sizes(self._packed, self._caches, trained=bool(optimized)) | {
             "parallel": self.is_parallel,
             "fsdp": 2 if fsdp2 else 1 if any(map(torch_private.is_fsdp1, held.units)) else None,
             "packages": sorted(packages & _LIBRARIES),

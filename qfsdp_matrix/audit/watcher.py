@@ -169,6 +169,7 @@ class Watcher:
         for root, watched in self._models.items():
             watched.look()  # what we traced may have been calibration, and the model another since
             self._stale.add(root)
+        self._report(done=False)  # in case the job dies in this step
 
     @_hook
     def _after_step(self, optimizer: Any, *rest: Any) -> None:

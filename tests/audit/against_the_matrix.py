@@ -107,7 +107,12 @@ def _cases(patterns):
         default = cell.backend in BACKENDS and cell.scenario in ("base", "shardable")
         if (default or cell.case.id in EXTRA) and any(ids.matches(p, cell.id) for p in patterns):
             cells[cell.case.id][cell.check] = cell
-    return {i: c for i, c in cells.items() if c["backward"].status in ("pass", "wrong")}
+    return {case_id: own for case_id, own in cells.items() if _can_train(own)}
+
+
+def _can_train(cells):
+    """Or it fails to with no error, as when it is frozen."""
+    return cells["optimizer"].status in ("pass", "wrong") or cells["backward"].status == "wrong"
 
 
 def _judge(cells, checks):
