@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from qfsdp_matrix.analysis import tracebacks
 from qfsdp_matrix.analysis.findings import Finding, findings
-from qfsdp_matrix.analysis.notes import note_for
+from qfsdp_matrix.analysis.notes import KnownError, known_errors, note_for
 from qfsdp_matrix.analysis.tracebacks import Raised, squashed
 from qfsdp_matrix.results.cells import LOUD, Cell, Results
 
@@ -179,6 +179,26 @@ def matching(paste: str, runs: Sequence[Results]) -> list[Match]:
         if best:
             return sorted(best.values(), key=_order)
     return related
+
+
+def without_a_cell(paste: str) -> list[KnownError]:
+    raised = tracebacks.exceptions(paste)[-_MOST_EXCEPTIONS:]
+
+    def fits(error: KnownError, each: Raised) -> bool:
+        there = not each.frames or re.search(error.pasted_in, each.stack)
+        return bool(there and re.search(error.pasted, each.message, re.VERBOSE))
+
+    return [error for error in known_errors() if any(fits(error, each) for each in raised)]
+
+
+def patterns(finding: Finding) -> list[str]:
+    """For the page, which has only a message to go by. They fit it without its white space."""
+    cell = finding.example
+    message = cell.message.partition(": ")[2]
+    if cell.status not in ("error", "unsupported") or not message:
+        return []
+    noted = (note.pasted for note in map(note_for, finding.cells) if note and note.pasted)
+    return [_wording(message).pattern, *dict.fromkeys(map(squashed, noted))]
 
 
 def _order(match: Match) -> tuple[bool, bool, str, int]:

@@ -40,19 +40,26 @@ class Neighbours:
     def __init__(self, results: Results, assessments: Iterable[Assessment] | None = None) -> None:
         self._roles, self._claims = results.run.roles, works.claims(results)
         self._sound: dict[str | None, list[Assessment]] = defaultdict(list)
+        self._setups: dict[Case, dict[Case, Assessment]] = defaultdict(dict)
         for each in works.assess(results).values() if assessments is None else assessments:
+            self._setups[works.in_scenario(each.case, "")][works.key(each.case)] = each
             if each.case.backend != self._roles.control and not each.silent:
                 self._sound[each.case.scenario].append(each)
         self._ops = [c for c in results.cells if c.fsdp is None and c.status == "pass"]
         self._ranked: dict[Case, list[Assessment]] = {}
 
     def serving(self, origin: Case, uses: Iterable[str]) -> Iterator[Assessment]:
-        """The set-ups that work for all these uses and are nowhere wrong, nearest first."""
+        """The set-ups that work for all these uses, nearest first.
+
+        That is the same one with the cure, and then others, which must be nowhere wrong.
+        """
         if (key := works.key(origin)) not in self._ranked:
             scenarios = dict.fromkeys([key.scenario, works.with_cure(key, self._roles).scenario])
             near = (each for scenario in scenarios for each in self._sound[scenario])
             fit = (each for each in near if _same_kind(self._claims_of(origin), each.claims))
-            self._ranked[key] = sorted(fit, key=lambda a: (distance(origin, a.case), a.case.id))
+            ranked = sorted(fit, key=lambda a: (distance(origin, a.case), a.case.id))
+            cured = works.cured(origin, self._setups[works.in_scenario(origin, "")])
+            self._ranked[key] = [cured, *ranked] if cured and not cured.faults else ranked
         needed = list(uses)
         return (each for each in self._ranked[key] if all(map(each.works_for, needed)))
 

@@ -28,6 +28,23 @@ class Note:
     versions: str = ""
     """The releases that it was seen in, where that is more than the pinned one."""
 
+    @property
+    def releases(self) -> str:
+        source = "One of its cells was run on both ends of that range, with torch 2.13.0."
+        return self.versions and f"{self.versions} {source}"
+
+
+@dataclass(frozen=True)
+class KnownError:
+    """One that no cell gives. tests/test_known_errors.py makes each happen."""
+
+    doing: str
+    pasted: str
+    pasted_in: str
+    """Both as in a `Note`. A message that is pasted with no frames needs no frame."""
+    cause: str
+    advice: str
+
 
 @cache
 def _file() -> dict[str, Any]:
@@ -37,6 +54,11 @@ def _file() -> dict[str, Any]:
 @cache
 def notes() -> list[Note]:
     return [Note(**entry) for entry in _file()["note"]]
+
+
+@cache
+def known_errors() -> list[KnownError]:
+    return [KnownError(**entry) for entry in _file()["error"]]
 
 
 @cache

@@ -1,7 +1,7 @@
 """Ranks the set-ups that work for a purpose."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from qfsdp_matrix.analysis import works
@@ -17,6 +17,8 @@ class Wish:
     fsdp: str | None = None
     scenario: str | None = None
     """With or without the cure. None is the plain one."""
+    recipes: Sequence[str] = ()
+    """As `backend/recipe`. Empty for any."""
 
     def covers(self, each: Assessment) -> bool:
         case, roles = each.case, each.roles
@@ -25,15 +27,17 @@ class Wish:
             self.purpose in each.uses
             and case.backend == (self.backend or case.backend)
             and (case.backend != roles.control or self.backend == roles.control)
+            and (not self.recipes or f"{case.backend}/{case.recipe}" in self.recipes)
             and case.fsdp == (self.fsdp or case.fsdp)
             and {*case.scenarios} - {roles.scenario} in (asked, asked | {roles.cure})
         )
 
 
-def rank(each: Assessment) -> tuple[bool, float, float, bool, bool, bool]:
-    """First those that save memory and have no red check, then by bytes and error."""
+def rank(each: Assessment) -> tuple[int, bool, float, float, bool, bool, bool]:
+    """By the fewest silent faults, then savers of memory with no red check, bytes and error."""
     error = each.metric("quantization_error")
     return (
+        len(each.faults),
         each.is_red or not each.saves_memory,
         round(each.share or math.inf, 2),
         math.inf if error is None else error,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from qfsdp_matrix.analysis.findings import Finding
+from qfsdp_matrix.analysis.notes import processor_note
 from qfsdp_matrix.results.cells import Cell, Results
 from qfsdp_matrix.results.signatures import symptom
 
@@ -34,9 +35,18 @@ def versions(results: Results, cells: Collection[Cell] | None = None) -> dict[st
     return {n: v for n, v in packages if n != "qfsdp-matrix" and (n == "torch" or was_used(n))}
 
 
-def fates(finding: Finding, others: Sequence[dict[str, Cell]]) -> list[tuple[Fate, Cell | None]]:
-    """In each run, given as its cells by id: what became of it, and a cell that shows that."""
-    return [_fate(finding, cells) for cells in others]
+def fates(
+    finding: Finding, own: Results, runs: Sequence[Results], by_id: Sequence[dict[str, Cell]]
+) -> list[tuple[Fate, Cell | None]]:
+    """In each run, whose cells `by_id` has: what became of it, and a cell that shows that."""
+    needs = own.environment.cpu_features if all(map(processor_note, finding.cells)) else []
+    found: list[tuple[Fate, Cell | None]] = []
+    for run, cells in zip(runs, by_id, strict=True):
+        fate, cell = _fate(finding, cells)
+        # A pass on a processor that cannot show the fault says nothing of it.
+        is_blind = fate != "affected" and not {*needs} <= {*run.environment.cpu_features}
+        found.append(("not run", None) if is_blind else (fate, cell))
+    return found
 
 
 def _fate(finding: Finding, cells: dict[str, Cell]) -> tuple[Fate, Cell | None]:

@@ -1,53 +1,92 @@
-"""Takes the words that people use for the names that cell ids have."""
+"""words.toml: what people call the things that we run, and what we call them in an answer."""
 
 import re
+import tomllib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
+from typing import Any
 
-# For each name in an id, what else people call it. A key is a regular expression.
-_ALSO = {
-    "bitsandbytes": "bnb",
-    "torchao": "ao",
-    "modelopt": "nvidia nvidiamodelopt modeloptimizer",
-    "quanto": "optimum optimumquanto",
-    "accelerate": "transformers huggingface hf peft trainer",
-    "fsdp2": "fullyshard",
-    "fsdp1": "fullyshardeddataparallel",
-    r"fsdp\d": "fsdp",
-    "qlora": "nf4",
-    r".*(int4|nf4|fp4|intx|w4a8).*|qlora|qat": "4bit",
-    r".*(int8|fp8|float8).*": "8bit",
-    r".*float8.*": "fp8",
-    r".*fp8.*": "float8",
-    "int8_outliers": "llmint8",
-    "mixed_bf16": "bf16 bfloat16",
-    "mixed_fp16": "fp16 float16",
-}
-FILLERS = {"with", "on", "under", "and", "in", "for", "the", "a"}
+from qfsdp_matrix.results.cells import Results
+from qfsdp_matrix.results.ids import Case
 
 
-def _plain(word: str) -> str:
-    return re.sub(r"[\W_]", "", word.lower())
-
-
-def typed(text: str) -> list[str]:
-    text = re.sub(r"(?i)\b(\d) (?=bit)|\b(fsdp) (?=\d)", r"\1\2", text)
-    return [word for word in map(_plain, re.split(r"[\s/,+]+", text)) if word not in {"", *FILLERS}]
+@dataclass(frozen=True)
+class Word:
+    kind: str
+    say: str
+    spelt: str = ""
+    """Its other spellings, with commas between."""
+    recipes: str = ""
+    """A regular expression for the `backend/recipe` that it can mean."""
+    value: str = ""
+    """The generation, order, scenario or check, as an id has it."""
+    purpose: str = ""
+    framework: bool = False
+    """Most who write it go through transformers."""
+    only_with: str = ""
+    """Without this library, it means something that we do not test."""
+    remark: str = ""
 
 
 @cache
-def for_name(name: str) -> frozenset[str]:
-    """Every word that stands for one name in an id: itself, its parts and its other names."""
-    also = (words for pattern, words in _ALSO.items() if re.fullmatch(pattern, name))
-    return frozenset(map(_plain, [name, *name.split("_"), *" ".join(also).split()]))
+def _file() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("words.toml").read_text(encoding="utf-8"))
 
 
-def _for_names(names: str) -> frozenset[str]:
-    return frozenset().union(*map(for_name, re.split("[/+]", names)))
+@cache
+def _table() -> list[Word]:
+    kinds = {kind: own for kind, own in _file().items() if kind not in ("fillers", "recipes")}
+    listed = [Word(kind, say, **rest) for kind, own in kinds.items() for say, rest in own.items()]
+    return [*listed, Word("filler", "", _file()["fillers"])]
 
 
-def select(text: str, cell_ids: Iterable[str]) -> list[str]:
-    """The ids for which every word stands. A recipe's whole name means that recipe alone."""
-    words = typed(text)
-    found = [i for i in cell_ids if words and _for_names(i).issuperset(words)]
-    return [i for i in found if _plain(i.split("/")[1]) in words] or found
+def plain(text: str) -> str:
+    return re.sub(r"[^\w$]|_", "", text.lower())
+
+
+def recipes_of(runs: Iterable[Results]) -> list[str]:
+    """Each `backend/recipe`, the most used first."""
+    ran = dict.fromkeys(f"{cell.backend}/{cell.recipe}" for run in runs for cell in run.cells)
+    return list({name: None for name in _file()["recipes"] if name in ran} | ran)
+
+
+def spellings(runs: list[Results]) -> dict[str, Word]:
+    """The table's words and then the names in these runs, by each `plain` spelling."""
+    known = list(_table())
+    for name in recipes_of(runs):
+        backend, _, recipe = name.partition("/")
+        known.append(Word("library", backend, recipes=f"^{re.escape(backend)}/"))
+        known.append(Word("format", recipe.replace("_", " "), recipes=f"/{re.escape(recipe)}$"))
+        if " " not in (written := setting(name)):  # a class or a function
+            known.append(Word("format", written, recipes=f"^{re.escape(name)}$"))
+    ran = {(cell.scenario or "", cell.check) for run in runs for cell in run.cells}
+    for scenario, check in sorted(ran):
+        known += [Word("scenario", name, value=name) for name in scenario.split("+") if name]
+        known.append(Word("check", check, value=check))
+    found: dict[str, Word] = {}
+    for word in known:
+        own = [word.say, "" if word.kind == "order" else word.value]
+        for spelling in filter(None, map(plain, [*own, *word.spelt.split(",")])):
+            found.setdefault(spelling, word)
+    return found
+
+
+def setting(recipe: str) -> str:
+    """What a user writes to get this `backend/recipe`."""
+    return str(_file()["recipes"].get(recipe, recipe.partition("/")[2].replace("_", " ")))
+
+
+def for_recipe(case: Case) -> str:
+    return f"{case.backend} {setting(f'{case.backend}/{case.recipe}')}"
+
+
+@cache
+def for_scenario(scenario: str) -> str:
+    said = {word.value: word.say for word in reversed(_table()) if word.kind == "scenario"}
+    return listed([said.get(name, name.replace("_", " ")) for name in scenario.split("+")])
+
+
+def listed(names: list[str], joint: str = "and") -> str:
+    return f"{', '.join(names[:-1])} {joint} {names[-1]}" if names[1:] else "".join(names)

@@ -15,7 +15,7 @@ PURPOSES = {
     "lora": _LEARNING,
     "training": _LEARNING,
 }
-SAVING, ADAPTERS = "saving", "adapters"
+LOADING, SAVING, ADAPTERS = "loading", "saving", "adapters"
 USES = PURPOSES | {
     SAVING: ("state_dict", "checkpoint", "reshard", "resume"),
     ADAPTERS: ("adapter_resume",),
@@ -74,13 +74,36 @@ class Assessment:
     def answers(self) -> dict[str, Answer]:
         return {use: self._answer(USES[use]) for use in self.uses}
 
+    @cached_property
+    def loading(self) -> Answer:
+        """Whether it shards, and computes rightly. Every purpose needs that."""
+        return self._answer(("forward", "memory"))
+
+    def on_gpus(self, use: str) -> Answer:
+        """The answer for people who will run it on GPUs."""
+        answer = self.loading if use == LOADING else self.answers[use]
+        if answer.works and self._gpu_fault and use != ADAPTERS:
+            return Answer("wrong", self._gpu_fault)
+        return answer
+
     def works_for(self, use: str) -> bool:
         """Whether it can be recommended, to people who will run it on GPUs."""
         return use in self.answers and self.answers[use].works and not self.is_wrong_on_gpus
 
-    @cached_property
+    @property
     def is_wrong_on_gpus(self) -> bool:
-        return any(c.check == "forward" and self.roles.gpu in c.case.scenarios for c in self.silent)
+        return self._gpu_fault is not None
+
+    @cached_property
+    def _gpu_fault(self) -> Cell | None:
+        on_gpus = (cell for cell in self.silent if self.roles.gpu in cell.case.scenarios)
+        return next((cell for cell in on_gpus if cell.check == "forward"), None)
+
+    @cached_property
+    def faults(self) -> list[Cell]:
+        """Where it is silently wrong in its own scenario. Their number says how harmful it is."""
+        own = {cell.check: cell for cell in reversed(self.cells) if cell.status == "wrong"}
+        return [*filter(None, [self._gpu_fault]), *reversed(own.values())]
 
     def _answer(self, checks: tuple[str, ...]) -> Answer:
         own = [cell for check in checks for cell in self.cells if cell.check == check]
@@ -133,6 +156,22 @@ def with_cure(case: Case, roles: Roles) -> Case:
     """The key of the same set-up, with the cure added."""
     names = {*case.scenarios, roles.cure} - {roles.scenario}
     return replace(key(case), scenario=ids.combined(names))
+
+
+def in_scenario(case: Case, scenario: str) -> Case:
+    return replace(key(case), scenario=scenario)
+
+
+def cured(case: Case, every: dict[Case, Assessment]) -> Assessment | None:
+    """The same set-up with the cure, in its scenario or else in the least that includes it."""
+    roles = next(iter(every.values())).roles
+    wanted = with_cure(case, roles)
+    if wanted in every:
+        return every[wanted]
+    setup = wanted.backend, wanted.recipe, wanted.fsdp, wanted.order
+    alike = (other for other in every if (other.backend, other.recipe, other.fsdp, other.order) == setup)
+    wider = [other for other in alike if {*other.scenarios} >= {*wanted.scenarios}]
+    return every[min(wider, key=lambda other: len(other.scenarios))] if wider else None
 
 
 def assess(results: Results) -> dict[Case, Assessment]:

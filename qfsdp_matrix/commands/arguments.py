@@ -141,7 +141,8 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("--format", choices=FORMATS, action="append", help="default: html")
 
     explain = command("explain", "say why a set-up or a traceback fails, and what works instead")
-    explain.add_argument("prefix", metavar="ID_PREFIX", nargs="*", help="or words: QLoRA FSDP2")
+    explain.add_argument("prefix", metavar="QUESTION", nargs="*", help="QLoRA FSDP2, or an id")
+    explain.add_argument("--all", action="store_true", help="add the evidence, and every finding")
     explain.add_argument("--error", metavar="FILE", help="a traceback; - for standard input")
 
     add = command("audit", "run your own job, and say what is silently wrong in it").add_argument
@@ -156,7 +157,9 @@ def parser() -> argparse.ArgumentParser:
     add("--fsdp", metavar="F", help="fsdp1 or fsdp2")
     add("--scenario", metavar="S", help="such as accelerate or mixed_bf16; default: base")
     add("--format", choices=("text", "json"), default="text")
-    add("--all", action="store_true", help="print the code of each, and not only of the first")
+    add("--like", metavar="WORDS", help="a format, such as load_in_8bit; default: the best")
+    add("--plain-torch", action="store_true", help="print code that needs no transformers")
+    add("--all", action="store_true", help="list every set-up that works, with its code")
 
     add = command("bisect", "find the first release in which a cell's outcome changes").add_argument
     add("cell", metavar="CELL", help="one cell's id")

@@ -3,39 +3,89 @@
 import argparse
 import codecs
 import sys
-from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
 
-from qfsdp_matrix.analysis import stacks, words
-from qfsdp_matrix.analysis.matching import matching
+from qfsdp_matrix.analysis import matching, questions, stacks, works
+from qfsdp_matrix.analysis.questions import Question
 from qfsdp_matrix.commands import recorded_runs
 from qfsdp_matrix.errors import UsageError, unknown
-from qfsdp_matrix.report import explanation
+from qfsdp_matrix.report import answer, explanation
 from qfsdp_matrix.report.text import printable
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results
 
+MAX_QUESTION = 1000
 MAX_PASTE_BYTES = 8 * 2**20
+_NOT_SHARDED = "No sharded model of it ran, so nothing is established."
 
 
 def main(args: argparse.Namespace) -> int:
     if bool(args.prefix) == bool(args.error):
-        raise UsageError("give either a set-up, such as bitsandbytes/nf4, or --error FILE")
+        raise UsageError("give either a question, such as QLoRA FSDP2, or --error FILE")
     if args.error:
-        answer, is_known = of_error(_read(args.error), args.results)
-        print(answer)
+        text, is_known = of_error(_read(args.error), args.results)
+        print(text)
         return int(not is_known)
-    typed, runs = " ".join(args.prefix), recorded_runs.load(args.results)
-    run, cells = _selected(typed, runs)
-    print(explanation.of_cells(typed, cells, _source(args.results, run, runs, cells)))
-    return 0
+    typed = " ".join(args.prefix).strip().removeprefix("#")
+    if len(typed) > MAX_QUESTION:
+        raise UsageError(f"the question is over {MAX_QUESTION} characters; a log goes to --error")
+    runs = recorded_runs.load(args.results)
+    if "/" in typed:
+        for run in runs:
+            by_id = {cell.id: cell for cell in run.cells}
+            if cells := [by_id[cell_id] for cell_id in ids.select(typed, by_id)]:
+                print(_verdict(questions.about(cells, run), run) or _NOT_SHARDED, end="\n\n")
+                print(explanation.of_cells(typed, cells, _source(args.results, run, runs, cells)))
+                return 0
+    return _of_question(typed, runs, args)
+
+
+def _of_question(typed: str, runs: list[Results], args: argparse.Namespace) -> int:
+    question = questions.understand(typed, runs)
+    backends = {cell.backend for cell in runs[0].cells}
+    if question.aside and " " not in typed and typed.split("/")[0] in backends:
+        nearest = ids.prefixes((cell.id for cell in runs[0].cells), typed)
+        raise unknown("id prefix", typed, nearest)
+    print(printable(answer.understood(question)), end="\n\n")
+    for run in runs if question.words and not question.untested else []:
+        verdict, cells = _verdict(question, run), _cells(question, run)
+        only_ops = cells and not any(cell.fsdp for cell in cells)
+        if verdict or only_ops:
+            source = _source(args.results, run, runs, cells)
+            if (args.all or question.values("check") or only_ops) and cells:
+                print(verdict or _NOT_SHARDED, end="\n\n")
+                print(explanation.of_cells(typed, cells, source))
+            else:
+                print("\n".join(filter(None, [verdict, source.differences])))
+            return 0
+    print(printable(answer.without_a_verdict(question)))
+    return 1
+
+
+def _verdict(question: Question, run: Results) -> str:
+    every = works.assess(run)
+    found = answer.fitting(question, every)
+    return printable(answer.text(question, found, run, every)) if found else ""
+
+
+def _cells(question: Question, run: Results) -> list[Cell]:
+    recipes, scenarios = {*question.recipes}, {*question.values("scenario")}
+    wanted = {kind: question.values(kind) for kind in ("fsdp", "order", "check")}
+    return [
+        cell
+        for cell in run.cells
+        if f"{cell.backend}/{cell.recipe}" in recipes
+        if not scenarios or not scenarios.isdisjoint(cell.case.scenarios)
+        if all(getattr(cell, kind) in values for kind, values in wanted.items() if values)
+    ]
 
 
 def of_error(log: str, results: list[Path] | None) -> tuple[str, bool]:
     """What to say of a traceback, and whether it is a known one."""
+    if errors := matching.without_a_cell(log):
+        return explanation.of_known_errors(errors), True
     runs = recorded_runs.load(results)
-    found = matching(log, runs)
+    found = matching.matching(log, runs)
     if not (found and found[0].sure):
         return explanation.of_no_match(found), False
     cells = [match.finding.example for match in found]
@@ -65,12 +115,3 @@ def _read(name: str) -> str:
     if not text.strip():
         raise UsageError("the traceback is empty")
     return text
-
-
-def _selected(prefix: str, runs: Sequence[Results]) -> tuple[Results, list[Cell]]:
-    prefix = prefix.strip().removeprefix("#")
-    for select, run in product((ids.select, words.select), runs):
-        by_id = {cell.id: cell for cell in run.cells}
-        if chosen := select(prefix, by_id):
-            return run, [by_id[cell_id] for cell_id in chosen]
-    raise unknown("id prefix or word", prefix, ids.prefixes((c.id for c in runs[0].cells), prefix))

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Collection
 
-from qfsdp_matrix.analysis import recommending, words, works
+from qfsdp_matrix.analysis import questions, recommending, words, works
 from qfsdp_matrix.analysis.recommending import Wish
 from qfsdp_matrix.commands import recorded_runs
 from qfsdp_matrix.errors import UsageError, unknown
@@ -28,14 +28,15 @@ def main(args: argparse.Namespace) -> int:
     entries = [recommendations.entry(each, wish.purpose, run, runs) for each in found]
     if args.format == "json":
         print(recommendations.as_json(entries))
+    elif entries and args.all:
+        print(recommendations.as_list(entries, wish, run))
     elif entries:
-        in_full = len(entries) if args.all else recommendations.IN_FULL
-        print(recommendations.as_text(entries, wish, run, in_full))
+        print(recommendations.best(found, wish, (run, every), args.plain_torch))
     if entries:
         versions = {name: v for each in entries for name, v in each["versions"].items()}
         aside = recorded_runs.against_installed(versions)
     else:
-        aside = recommendations.nothing(wish, runs)
+        aside = recommendations.nothing(wish, runs, args.plain_torch)
     if aside:
         print(aside, file=sys.stderr if args.format == "json" else sys.stdout)
     return int(not entries)
@@ -43,14 +44,14 @@ def main(args: argparse.Namespace) -> int:
 
 def _wish(args: argparse.Namespace, runs: list[Results]) -> Wish:
     try:
-        return _among(args, *_names(runs))
+        return _among(args, runs, *_names(runs))
     except UsageError:
         # A name that these runs lack may be a true one, of which they establish nothing.
         from qfsdp_matrix.planning import plugins
 
         backends, scenarios = _names(runs)
         return _among(
-            args, {*backends, *plugins.installed()}, {*scenarios, *plugins.suite().scenarios}
+            args, runs, {*backends, *plugins.installed()}, {*scenarios, *plugins.suite().scenarios}
         )
 
 
@@ -60,20 +61,32 @@ def _names(runs: list[Results]) -> tuple[set[str], set[str]]:
     return {backend for backend, _ in pairs}, scenarios
 
 
-def _among(args: argparse.Namespace, backends: set[str], scenarios: set[str]) -> Wish:
+def _among(
+    args: argparse.Namespace, runs: list[Results], backends: set[str], scenarios: set[str]
+) -> Wish:
+    def named(label: str, kind: str, typed: str, names: Collection[str]) -> str:
+        if typed.strip() in names:
+            return typed.strip()
+        question = questions.understand(typed, runs)
+        meant = {word.value or word.say for word in question.of_kind(kind)} & {*names}
+        if len(meant) != 1 or question.aside:
+            raise unknown(label, typed, sorted(names))
+        return meant.pop()
+
     typed = args.scenario and args.scenario.split("+")
     return Wish(
         args.purpose,
-        args.backend and _named("backend", args.backend, backends),
-        args.fsdp and _named("FSDP generation", args.fsdp, ids.GENERATIONS),
-        typed and ids.combined(_named("scenario", name, scenarios) for name in typed),
+        args.backend and named("backend", "library", args.backend, backends),
+        args.fsdp and named("FSDP generation", "fsdp", args.fsdp, ids.GENERATIONS),
+        typed and ids.combined(named("scenario", "scenario", name, scenarios) for name in typed),
+        _like(args.like, runs) if args.like else (),
     )
 
 
-def _named(kind: str, typed: str, names: Collection[str]) -> str:
-    if typed.strip() in names:
-        return typed.strip()
-    meant = [name for name in names if words.for_name(name).issuperset(words.typed(typed) or [""])]
-    if len(meant) != 1:
-        raise unknown(kind, typed, sorted(names))
-    return meant[0]
+def _like(typed: str, runs: list[Results]) -> list[str]:
+    if exact := [name for name in words.recipes_of(runs) if words.setting(name) == typed]:
+        return exact
+    question = questions.understand(typed, runs)
+    if question.untested or not (question.of_kind("format") and question.recipes):
+        raise UsageError(f"--like {typed}: that is no format that we test")
+    return question.recipes

@@ -1,17 +1,16 @@
-"""What `explain` prints."""
+"""The evidence that `explain` prints for an error, an id prefix or `--all`."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from qfsdp_matrix.analysis import caveats, stacks, works
+from qfsdp_matrix.analysis import caveats, stacks
 from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command, titles
 from qfsdp_matrix.analysis.matching import Match
 from qfsdp_matrix.analysis.nearest import Neighbours
-from qfsdp_matrix.analysis.notes import note_for
-from qfsdp_matrix.report import verdicts
+from qfsdp_matrix.analysis.notes import KnownError, note_for
 from qfsdp_matrix.report.text import (
+    labelled,
     one_line,
     plural,
     printable,
@@ -46,19 +45,22 @@ class Source:
 
 
 def of_cells(prefix: str, cells: list[Cell], source: Source) -> str:
-    run, every = source.run, works.assess(source.run)
-    verdict = verdicts.lines(cells, run, every)
-    limits = [t for t in caveats.of_cells(cells, run) if not any(t in line for line in verdict)]
+    run = source.run
     facts = [*source.lines(cells), _tally(prefix, cells), *_red_elsewhere(cells, source.runs)]
-    facts += [f"In some of these cells, {text}" for text in limits]
-    found = _findings(findings(run, cells), source, Neighbours(run, every.values()))
-    return printable("\n\n".join(["\n".join(verdict), "\n".join(facts), *found]))
+    facts += [f"In some of these cells, {text}" for text in caveats.of_cells(cells, run)]
+    found = _findings(findings(run, cells), source, Neighbours(run))
+    return printable("\n\n".join(["\n".join(facts), *found]))
 
 
 def of_matches(matches: list[Match], source: Source) -> str:
     found = [match.finding for match in matches]
     heading = "\n".join(source.lines([finding.example for finding in found]))
     return printable("\n\n".join([heading, *_findings(found, source, Neighbours(source.run))]))
+
+
+def of_known_errors(errors: list[KnownError]) -> str:
+    rows = [[("", e.doing), ("cause", e.cause), ("instead", e.advice)] for e in errors]
+    return "\n\n".join(labelled(own, column=16) for own in rows)
 
 
 def of_no_match(related: list[Match]) -> str:
@@ -72,26 +74,12 @@ def of_no_match(related: list[Match]) -> str:
 def _findings(found: list[Finding], source: Source, neighbours: Neighbours) -> list[str]:
     by_id = [{cell.id: cell for cell in run.cells} for run in source.runs]
     parts = [
-        "\n".join(_wrapped(*row) for row in _describe(finding, source, by_id, neighbours))
+        labelled(_describe(finding, source, by_id, neighbours), column=16)
         for finding in found[:_MOST_FINDINGS]
     ]
     if more := found[_MOST_FINDINGS:]:
         parts.append(f"And {plural(len(more), 'more finding')}; an id prefix narrows them.")
     return parts
-
-
-def _wrapped(label: str, text: str) -> str:
-    if label in ("rerun", "upstream"):  # to be copied whole
-        return f"  {label + ':':<14}{one_line(text, 1000)}"
-    first = f"  {label + ':':<14}" if label else ""
-    wrapper = textwrap.TextWrapper(
-        100, first, " " * 16, break_long_words=False, break_on_hyphens=False
-    )
-    lines = []
-    for line in printable(text).splitlines():
-        lines += wrapper.wrap(line)
-        wrapper.initial_indent = wrapper.subsequent_indent
-    return "\n".join(lines)
 
 
 def _tally(prefix: str, cells: list[Cell]) -> str:
@@ -129,12 +117,12 @@ def _describe(
     if alone := without_fsdp(cell):
         yield "without FSDP", alone
     seen: dict[str, dict[str, None]] = {label: {} for label in _FATES.values()}
-    for run, (fate, there) in zip(source.runs, stacks.fates(finding, by_id), strict=True):
+    for run, (fate, there) in zip(source.runs, stacks.fates(finding, source.run, source.runs, by_id), strict=True):
         if there:
             seen[_FATES[fate]][stack_line(run, [there])] = None
     yield from ((label, "\n".join(found)) for label, found in seen.items() if found)
     if note and note.versions:
-        yield "releases", note.versions
+        yield "releases", note.releases
     if note and note.advice:
         yield "instead", note.advice
     yield (

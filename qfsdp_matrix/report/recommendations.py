@@ -4,17 +4,17 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from qfsdp_matrix.analysis import caveats, recommending, stacks, works
+from qfsdp_matrix.analysis import caveats, recommending, stacks, words, works
 from qfsdp_matrix.analysis.recommending import Wish
 from qfsdp_matrix.analysis.works import Assessment
-from qfsdp_matrix.report import verdicts
-from qfsdp_matrix.report.text import device_name, plural, printable, stack_line, unfinished
+from qfsdp_matrix.report import scripts, verdicts
+from qfsdp_matrix.report.text import device_name, labelled, plural, printable, stack_line, unfinished
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Results
 from qfsdp_matrix.results.ids import Case
 
 Assessed = tuple[Results, dict[Case, Assessment]]
-IN_FULL = 3
+_MOST_LISTED = 5
 _NO_CODE = "# This run's file holds no code for it. A run by this release does.\n"
 
 
@@ -45,6 +45,7 @@ def entry(each: Assessment, purpose: str, run: Results, runs: Sequence[Assessed]
         if framework and framework is not each
         else None,
         "code": run.snippets.get(each.case.id),
+        "script": scripts.for_setup(each, purpose, own),
     }
 
 
@@ -52,22 +53,49 @@ def as_json(entries: list[dict[str, Any]]) -> str:
     return json.dumps(entries, indent=2)
 
 
-def as_text(entries: list[dict[str, Any]], wish: Wish, run: Results, in_full: int) -> str:
-    count = f"{plural(len(entries), 'set-up')} work{'s' * (len(entries) == 1)}"
-    parts = [f"{count} for {wish.purpose}, best first. {unfinished(run)}".strip()]
-    for number, each in enumerate(entries, 1):
-        parts.append(f"{number}. {_described(each, run, number <= in_full)}")
-    if entries[in_full:]:
-        parts.append("--all prints the code of each.")
+def best(found: list[Assessment], wish: Wish, assessed: Assessed, plain_torch: bool) -> str:
+    """The first in plain words, with its code. A silent fault is its headline."""
+    lead = "Silently wrong, as all that fit are. The least harmful" if found[0].faults else "Best"
+    parts = [_plainly(lead, found[0], wish, assessed, plain_torch)]
+    if found[1:]:
+        parts.append(f"--all lists {plural(len(found) - 1, 'more')}, and --like picks a format.")
     return printable("\n\n".join(parts))
 
 
-def _described(each: dict[str, Any], run: Results, in_full: bool) -> str:
+def _plainly(lead: str, each: Assessment, wish: Wish, assessed: Assessed, plain_torch: bool) -> str:
+    run, every = assessed
+    scenario = each.case.scenario or each.roles.scenario
+    trials = {scenario: each}
+    where = "" if scenario == each.roles.scenario else f", with {words.for_scenario(scenario)}"
+    rows = [("", f"{lead}: {verdicts.name(each.case)}{where}")]
+    rows += verdicts.rows(trials, [wish.purpose])
+    if any(answer.fails for answer in each.answers.values()):
+        rows += verdicts.what_to_do(trials, [wish.purpose], run, every)[:1]
+    rows += [("Memory", _memory(each.share, each.saves_memory)), *verdicts.beware(trials, run)]
+    script = None if plain_torch else scripts.for_setup(each, wish.purpose, every)
+    rows.append(("", verdicts.source(each, run)))
+    code = script or run.snippets.get(each.case.id) or _NO_CODE
+    return f"{labelled(rows)}\n\n```python\n{code}```"
+
+
+def _memory(share: float | None, saves: bool) -> str:
+    if not share:
+        return "not measured"
+    return f"{share:.0%} of float's bytes" + ", so it saves none" * (not saves)
+
+
+def as_list(entries: list[dict[str, Any]], wish: Wish, run: Results) -> str:
+    count = f"{plural(len(entries), 'set-up')} work{'s' * (len(entries) == 1)}"
+    parts = [f"{count} for {wish.purpose}, best first. {unfinished(run)}".strip()]
+    parts += [f"{number}. {_described(each, run)}" for number, each in enumerate(entries, 1)]
+    return printable("\n\n".join(parts))
+
+
+def _described(each: dict[str, Any], run: Results) -> str:
     share, error, uses = each["share_of_float_bytes"], each["quantization_error"], each["uses"]
-    memory = f"{share:.0%} of float's bytes" if share else "not measured"
     framework = run.run.roles.framework
     rows = [
-        ("memory", memory + ", so it saves none" * bool(share and not each["saves_memory"])),
+        ("memory", _memory(share, each["saves_memory"])),
         (
             "error",
             "not measured" if error is None else f"{error:.2%} from the float model's output",
@@ -75,17 +103,15 @@ def _described(each: dict[str, Any], run: Results, in_full: bool) -> str:
         ("saving", uses[works.SAVING]),
         ("adapters", (said := uses.get(works.ADAPTERS)) and f"saving them alone {said}"),
         *(("warning", text) for text in each["warnings"]),
-        *(("seen on", text) for text in each["seen_on"][: None if in_full else 1]),
+        *(("seen on", text) for text in each["seen_on"]),
         *(("fails on", text) for text in each["fails_on"]),
         (framework, (said := each["with_framework"]) and f"{said}; see --scenario {framework}"),
     ]
     lines = [each["case"], *(f"   {label + ':':<12}{text}" for label, text in rows if text)]
-    if in_full:
-        lines += ["", "```python", f"{each['code'] or _NO_CODE}```"]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", "```python", f"{each['code'] or _NO_CODE}```"])
 
 
-def nothing(wish: Wish, runs: Sequence[Assessed]) -> str:
+def nothing(wish: Wish, runs: Sequence[Assessed], plain_torch: bool) -> str:
     """Why nothing works, and the nearest thing that does."""
     covering = (pair for pair in runs if any(map(wish.covers, pair[1].values())))
     run, every = next(covering, runs[0])
@@ -102,8 +128,11 @@ def nothing(wish: Wish, runs: Sequence[Assessed]) -> str:
     else:
         heading = f"Nothing works for {wish.purpose}, of {plural(len(asked), 'set-up')} like that."
     lines = [f"{heading} {unfinished(run)}".strip()]
-    lines += [f"  {a.case.id}: {verdicts.said(a.answers[wish.purpose])}" for a in asked[:8]]
+    for each in asked[:_MOST_LISTED]:
+        answer = each.on_gpus(wish.purpose)
+        reason = f". {verdicts.why(answer.cell)}" if answer.cell else ""
+        name = verdicts.name(each.case) + ", with shardable" * each.is_cured
+        lines.append(f"  {name}: {verdicts.plainly(answer)}{reason}")
     if near := recommending.nearest(wish, assessments, run.run.roles):
-        described = _described(entry(near, wish.purpose, run, runs), run, True)
-        lines += ["", f"The nearest that works is {described}"]
+        lines += ["", _plainly("The nearest that works", near, wish, (run, every), plain_torch)]
     return printable("\n".join(lines))

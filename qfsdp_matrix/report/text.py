@@ -1,7 +1,8 @@
 """Small pieces of text that every output shares. A backend's message must stay text in each."""
 
 import re
-from collections.abc import Collection
+import textwrap
+from collections.abc import Collection, Iterable
 
 from qfsdp_matrix.analysis.caveats import coverage, of_cell
 from qfsdp_matrix.analysis.stacks import versions
@@ -47,6 +48,23 @@ def stack_line(results: Results, cells: Collection[Cell] | None = None) -> str:
     packages = [f"{name} {version}" for name, version in versions(results, cells).items()]
     model = [f"model {environment.model}"] if environment.model else []
     return f"{device_name(environment)}: {', '.join([*packages, *model])}".removesuffix(": ")
+
+
+def labelled(rows: Iterable[tuple[str, str]], column: int = 19) -> str:
+    """Each text beside its label, wrapped. A command or a link stays on one line, to be copied."""
+    lines = []
+    for label, text in rows:
+        first = f"  {label + ':':<{column - 3}} " if label else ""
+        if text.startswith(("qfsdp-matrix ", "https:")):
+            lines.append(first + one_line(text, 1000))
+            continue
+        wrapper = textwrap.TextWrapper(
+            100, first, " " * (column if label else 2), break_long_words=False, break_on_hyphens=False
+        )
+        for line in printable(text).splitlines():
+            lines += wrapper.wrap(line)
+            wrapper.initial_indent = wrapper.subsequent_indent
+    return "\n".join(lines)
 
 
 def plural(count: int, noun: str) -> str:

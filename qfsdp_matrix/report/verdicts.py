@@ -1,14 +1,20 @@
-"""The few lines with which `explain` begins: what works, and what to do."""
+"""A set-up's verdict in a few lines, with no word that only we know."""
 
+import re
 import shlex
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from qfsdp_matrix.analysis import caveats, recommending, works
+from qfsdp_matrix.analysis import caveats, words, works
 from qfsdp_matrix.analysis.nearest import Neighbours
+from qfsdp_matrix.analysis.notes import note_for
 from qfsdp_matrix.analysis.works import Answer, Assessment
-from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results, Roles
+from qfsdp_matrix.report.text import one_line, stack_line, unfinished
+from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
 from qfsdp_matrix.results.ids import Case
+
+Row = tuple[str, str]
+Trials = Mapping[str, Assessment | None]
+"""One set-up in each scenario that was asked about. None where it did not run."""
 
 WORDS = {
     "pass": "works",
@@ -19,11 +25,11 @@ WORDS = {
     "unsupported": "is refused",
     "untested": "not established",
 }
-_MOST_NAMES = 4
+_PLAINLY = {"pass": "yes", "wrong": "silently wrong", "untested": "not tested"}
 
 
 def said(answer: Answer) -> str:
-    """The answer in words, with the check that failed or the reason that one did not run."""
+    """For JSON and `--all`: with the check that failed, or the reason that one did not run."""
     word, cell = WORDS[answer.status], answer.cell
     if cell is None:
         return word if answer.works else f"{word} (not all of its checks ran)"
@@ -31,105 +37,136 @@ def said(answer: Answer) -> str:
     return f"{word} ({reason})"
 
 
-def name(case: Case, roles: Roles) -> str:
-    parts = case.backend, case.recipe, case.fsdp, case.order, case.scenario
-    return "/".join(part for part in parts if part and part != roles.scenario)
+def plainly(answer: Answer) -> str:
+    return _PLAINLY.get(answer.status, "no")
 
 
-def recommend_command(each: Assessment, purpose: str) -> str:
-    case, roles = each.case, each.roles
-    scenario = "+".join(n for n in case.scenarios if n not in (roles.scenario, roles.cure))
-    words = ["qfsdp-matrix", "recommend", "--for", purpose, "--backend", case.backend]
-    return shlex.join(
-        [*words, "--fsdp", case.fsdp or "", *["--scenario", scenario] * bool(scenario)]
-    )
+def name(case: Case) -> str:
+    late = ", quantized once it is sharded" * (case.order == "after")
+    return f"{words.for_recipe(case)}, under {(case.fsdp or '').upper()}{late}"
 
 
-def lines(cells: Sequence[Cell], run: Results, every: dict[Case, Assessment]) -> list[str]:
-    """Inference, training, saving and what to do; then the warnings for whatever works."""
-    shown = _asked_about(cells, run.run.roles, every)
-    if not shown:
-        return ["No sharded model of it ran, so nothing is established."]
-    learning = {each.learning for each in shown}
-    saving = _line(shown, [works.SAVING])
-    if "lora" in learning:
-        saving += f". The adapters alone: {_line(shown, [works.ADAPTERS])}"
-    warned: dict[str, list[Assessment]] = defaultdict(list)
-    for each in shown:
-        if any(answer.works for answer in each.answers.values()):
-            for text in caveats.warnings(each, run):
-                warned[text].append(each)
-    warnings = [
-        f"Warning:    {f'{_names(own, shown)}: ' if shown[1:] else ''}{text}"
-        for text, own in warned.items()
-    ]
-    return [
-        f"Inference:  {_line(shown, ['inference'])}",
-        f"Training:   {'with LoRA, ' * (learning == {'lora'})}{_line(shown, sorted(learning))}",
-        f"Saving:     {saving}",
-        f"What to do: {_advice(shown, run, every)}",
-        *warnings,
-    ]
+def uses(each: Assessment, purposes: list[str]) -> dict[str, str]:
+    """Those to answer for, by their labels."""
+    found = {"Loading": works.LOADING}
+    serving = each.answers.get("inference")
+    if serving and ("inference" in purposes or (serving.fails and each.loading.works)):
+        found["Serving"] = "inference"
+    found |= {"Training": each.learning, "Saving": works.SAVING}
+    return found | ({} if each.claims.trainable else {"Saving adapters": works.ADAPTERS})
 
 
-def _asked_about(
-    cells: Sequence[Cell], roles: Roles, every: dict[Case, Assessment]
-) -> list[Assessment]:
-    """In the plain scenario or, if that was not selected, in the simplest that were."""
-    keys = dict.fromkeys(works.key(cell.case) for cell in cells if cell.fsdp)
-    recipes = {(cell.backend, cell.recipe) for cell in cells}
-    found = [every[key] for key in keys or every if (key.backend, key.recipe) in recipes]
-
-    def changes(each: Assessment) -> int:
-        return len({*each.case.scenarios} - {roles.scenario})
-
-    fewest = min(map(changes, found), default=0)
-    return [each for each in found if changes(each) == fewest]
+def answers(trials: Trials, use: str) -> dict[str, Answer]:
+    return {s: each.on_gpus(use) if each else Answer("untested") for s, each in trials.items()}
 
 
-def _names(some: list[Assessment], shown: list[Assessment]) -> str:
-    """Without the parts that all that are shown have in common."""
-    axes = ("backend", "recipe", "fsdp", "order", "scenario")
-    differing = [axis for axis in axes if len({getattr(a.case, axis) for a in shown}) > 1]
-    names = ["/".join(getattr(each.case, axis) for axis in differing) for each in some]
-    if len(names) <= _MOST_NAMES:
-        return ", ".join(names)
-    return f"{', '.join(names[:2])} and {len(names) - 2} more"
+def worst(trials: Trials, use: str) -> Answer:
+    return min(answers(trials, use).values(), key=lambda answer: WORST_FIRST.index(answer.status))
 
 
-def _line(shown: list[Assessment], uses: list[str]) -> str:
-    pairs = [(each, each.answers[use]) for each in shown for use in uses if use in each.answers]
-    if not pairs:
-        return "the recipe is not for that"
-    if len({answer.status for _, answer in pairs}) == 1:
-        return said(pairs[0][1])
-    return "; ".join(
-        f"{WORDS[status]} on {_names(own, shown)}"
-        for status in ("pass", *WORST_FIRST[:-1])
-        if (own := [each for each, answer in pairs if answer.status == status])
-    )
+def first_of(trials: Trials) -> Assessment:
+    return next(each for each in trials.values() if each)
 
 
-def _advice(shown: list[Assessment], run: Results, every: dict[Case, Assessment]) -> str:
-    roles = run.run.roles
-    cured = (every.get(works.with_cure(each.case, roles)) for each in shown)
-    options = sorted(dict.fromkeys([*shown, *filter(None, cured)]), key=recommending.rank)
-    for each in sorted(options, key=lambda each: (bool(each.silent), each not in shown)):
-        if all(map(each.works_for, each.answers)):
-            use = f"use {name(each.case, roles)}"
-            if each not in shown:
-                use = (
-                    f"add `{roles.cure}`. With it, {name(each.case, roles)} works for all of these"
-                )
-            but = f", though it is {caveats.silent(each)}" if each.silent else ""
-            return f"{use}{but}. For the code: {recommend_command(each, each.learning)}"
-    if not any(answer.fails for each in shown for answer in each.answers.values()):
-        return f"run it where it can be tested: qfsdp-matrix run {shlex.quote(shown[0].case.id)}"
+def rows(trials: Trials, purposes: list[str]) -> list[Row]:
+    """Yes or no for each use, and why. The reason for what was asked about comes first."""
+    labelled = uses(first_of(trials), purposes)
+    found = [(label, _in_each(answers(trials, use))) for label, use in labelled.items()]
+    first = sorted(labelled.values(), key=lambda use: use not in purposes)
+    failed = [a.cell for use in first for a in answers(trials, use).values() if a.fails and a.cell]
+    unsure = [a.cell for use in first if (a := worst(trials, use)).cell]
+    if not (reasons := failed or unsure):
+        return found
+    others = dict.fromkeys(why(cell) for cell in failed if cell.status == "wrong")
+    found.append(("Why", why(reasons[0])))
+    return found + [("And", text) for text in others if text != why(reasons[0])]
+
+
+def _in_each(by_scenario: dict[str, Answer]) -> str:
+    plain = {scenario: plainly(answer) for scenario, answer in by_scenario.items()}
+    if len({*plain.values()}) == 1:
+        return next(iter(plain.values()))
+    return "; ".join(f"{text} with {words.for_scenario(s)}" for s, text in plain.items())
+
+
+def why(cell: Cell) -> str:
+    """One sentence."""
+    note = note_for(cell)
+    text = re.split(r"(?<=\.) ", note.cause)[0] if note else one_line(cell.cause or cell.message)
+    whose = f" The fault is {cell.blame}'s, and a float model has it too." * bool(cell.blame)
+    return f"{text.rstrip('.') or WORDS[cell.status]}.{whose}"
+
+
+def cured(trials: Trials, every: dict[Case, Assessment]) -> Trials:
+    """With the cure, where that ran in the same scenario. The plain one stands in if none did."""
+    first = first_of(trials)
+    plain = works.in_scenario(first.case, first.roles.scenario)
+    found = {s: works.cured(works.in_scenario(plain, s), every) for s in trials}
+    if not any(found.values()):
+        found[first.roles.scenario] = works.cured(plain, every)
+    return found
+
+
+def what_to_do(
+    trials: Trials, purposes: list[str], run: Results, every: dict[Case, Assessment]
+) -> list[Row]:
+    first = first_of(trials)
+    labelled = uses(first, purposes)
+    failed = {use: a.cell for use in labelled.values() if (a := worst(trials, use)).fails}
+    purpose = "inference" if "inference" in purposes else first.learning
+    if not failed:
+        if all(worst(trials, use).works for use in labelled.values()):
+            return [("What to do", "Use it as it is."), ("For the code", _command(first, purpose))]
+        return [("What to do", "Check your own job with qfsdp-matrix audit.")]
+    mended = {s: each for s, each in cured(trials, every).items() if each}
+    if mended and not first.is_cured and any(worst(mended, use).works for use in failed):
+        text = _with_the_cure(first, mended, labelled, [s for s in trials if s not in mended])
+        return [("What to do", text), ("For the code", _command(first, purpose))]
+    notes = (note_for(cell) for cell in failed.values() if cell)
+    if advice := dict.fromkeys(note.advice for note in notes if note and note.advice):
+        return [("What to do", " ".join(list(advice)[:2]))]
     neighbours = Neighbours(run, every.values())
-    origin = min(shown, key=recommending.rank)
-    for uses in (origin.uses, [origin.learning], origin.uses[:1]):
-        for each in neighbours.serving(origin.case, uses):
-            what = "all of these" if uses[1:] else uses[0]
-            command = recommend_command(each, each.learning if uses[1:] else uses[0])
-            return f"use {name(each.case, roles)}, which works for {what}. For the code: {command}"
-    return "nothing in this run serves in its place; the findings below say why"
+    for needed in (first.uses, [purpose]):
+        for other in neighbours.serving(first.case, needed):
+            text = f"Use {name(other.case)}{', with shardable' * other.is_cured}."
+            return [("What to do", text), ("For the code", _command(other, purpose))]
+    return [("What to do", "Nothing that was run serves in its place.")]
+
+
+def _with_the_cure(
+    first: Assessment, mended: Trials, labelled: dict[str, str], not_run: list[str]
+) -> str:
+    option = ", for_fsdp1=True" * (first.case.fsdp == "fsdp1")
+    text = f"Call shardable.prepare_(model{option}), and then shard."
+    left = {label: a for label, use in labelled.items() if not (a := worst(mended, use)).works}
+    text += f" With it, {'the rest is' if left else 'all of these are'} yes"
+    text += "".join(f"; {label.lower()}: {plainly(answer)}" for label, answer in left.items()) + "."
+    notes = (note_for(answer.cell) for answer in left.values() if answer.cell)
+    text += "".join(dict.fromkeys(f" For that: {note.advice}" for note in notes if note))
+    if elsewhere := caveats.also_wrong([each for each in mended.values() if each]):
+        text += f" It is still {elsewhere}."
+    if not_run:
+        others = words.listed([words.for_scenario(scenario) for scenario in not_run], "or")
+        text += f" The recorded runs do not have it together with {others}."
+    return text
+
+
+def _command(each: Assessment, purpose: str) -> str:
+    case = each.case
+    asked = ["--for", purpose, "--backend", case.backend, "--fsdp", case.fsdp or ""]
+    like = words.setting(f"{case.backend}/{case.recipe}")
+    return shlex.join(["qfsdp-matrix", "recommend", *asked, "--like", like])
+
+
+def beware(trials: Trials, run: Results) -> list[Row]:
+    """The silent faults that the verdict does not show, and the limits of its passes."""
+    ran = [each for each in trials.values() if each]
+    if not any(answer.works for each in ran for answer in each.answers.values()):
+        return []
+    found = [f"It is {caveats.also_wrong(ran)}. {why(c)}" for c in caveats.elsewhere(ran)[:1]]
+    limits = caveats.of_cells((cell for each in ran for cell in each.cells), run)
+    return [("Note", text) for text in found + [f"{t[0].upper()}{t[1:]}." for t in limits]]
+
+
+def source(each: Assessment, run: Results) -> str:
+    return f"Tested on {stack_line(run, each.cells)}. {unfinished(run)}".strip()
