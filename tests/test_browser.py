@@ -1,5 +1,6 @@
 """Clicks through the report in Chromium."""
 
+import csv
 import os
 import re
 import shutil
@@ -8,7 +9,8 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
-from product import made_up, recorded, whole_case
+from product import ROOT, made_up, recorded, whole_case
+from qfsdp_matrix.analysis.questions import understand
 from qfsdp_matrix.report.formats import write
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Results
@@ -67,10 +69,10 @@ def test_the_first_screen_answers_by_purpose(page, url):
     page.goto(url)
     page.get_by_label("Library").select_option("bitsandbytes")
     expect(page.locator("#best")).to_contain_text("with shardable")
-    expect(page.locator("#silent")).to_contain_text("saving: WRONG with no error")
+    expect(page.locator("#silent")).to_contain_text("saving: silently wrong")
     expect(page.locator("#silent")).to_contain_text("shardable cures it")
     page.locator("#cured summary").first.click()
-    assert "shardable.prepare_(model" in copied(page, "Copy the code")
+    assert "shardable.from_pretrained(" in copied(page, "Copy the script")
     page.get_by_role("link", name="Training", exact=True).click()
     page.get_by_label("Library").select_option("torchao")
     expect(page.locator("#works")).to_contain_text("kernels were emulated")
@@ -87,9 +89,7 @@ def test_from_the_matrix_to_a_bug_report(page, url):
     expect(page.locator("main")).to_contain_text("Tolerance")
     assert copied(page, "Copy the command") == f"qfsdp-matrix run {LOST} --device cpu"
     text = copied(page, "Copy a bug report")
-    script = recorded("full.json").scripts[text.split()[1].rstrip(":")]
-    assert text.count(script.strip()) == 1
-    for part in ("bitsandbytes 0.50.2", "**Expected:**", "**Actual:** wrong"):
+    for part in (f"### {LOST}", f"repro {LOST}", "bitsandbytes 0.50.2", "**Expected:**", "**Actual:** wrong"):
         assert part in text
     page.locator("p", has_text="Nearest set-up").get_by_role("link").click()
     expect(page.locator("h1")).to_have_text(LOST.replace("base", "shardable"))
@@ -111,16 +111,9 @@ def test_search_finds_cells_and_lives_in_the_address(page, url):
         page.keyboard.press("Tab")
     page.keyboard.type("bnb fp4")
     page.reload()
-    expect(page.locator("#found li").first).to_contain_text("bitsandbytes/fp4/")
-    for typed, finds in {
-        "'Parameter' object has no attribute 'CB'": "bitsandbytes/int8",
-        "QLoRA": "bitsandbytes/qlora/",
-        "torchao 4-bit": "torchao/",
-        LOST: LOST,
-    }.items():
-        page.get_by_label("Search").fill(typed)
-        expect(page.locator("#found li").first).to_contain_text(finds)
-    expect(page.locator("#found h2")).to_have_text("1 cell")
+    expect(page.locator("#best")).to_contain_text("load_in_4bit with fp4")
+    page.get_by_label("Search").fill(LOST)
+    expect(page.locator("#found li")).to_have_text([re.compile(LOST)])
     page.goto(f"{url}#ops?q=new_zeros torchao")
     expect(page.locator(".ops thead")).to_contain_text("new_zeros")
     expect(page.locator(".ops thead")).not_to_contain_text("transpose")
@@ -135,9 +128,9 @@ def test_a_filter_leaves_only_what_was_asked_for(page, tmp_path):
     expect(page.locator("a.square .status")).to_have_text(
         [re.compile("in moe"), re.compile("in base")]
     )
-    page.get_by_label("Scenario").select_option("base")
+    page.get_by_label("Scenario").select_option(label="plain torch")
     expect(page.locator("a.square")).to_have_count(1)
-    expect(page.locator("main")).to_contain_text("Also in other scenarios: moe")
+    expect(page.locator("main")).to_contain_text("Also in other scenarios: a mixture of experts")
     page.goto(f"{address}#matrix?backend=a")
     expect(page.locator("a.square")).to_have_count(2)
 
@@ -145,7 +138,7 @@ def test_a_filter_leaves_only_what_was_asked_for(page, tmp_path):
 def test_another_run_shows_its_cells_and_says_what_it_lacks(page, url):
     page.goto(f"{url}#matrix?scenario=moe")
     pick_run(page, "GPU")
-    expect(page.locator("main")).to_contain_text("no cells in the scenario moe")
+    expect(page.locator("main")).to_contain_text("did not try it with a mixture of experts")
     expect(square(page, "native/int8/fsdp2/before")).to_contain_text("infer works")
     page.get_by_role("link", name="Findings").click()
     expect(page.get_by_role("status")).to_contain_text("of control, native")
@@ -200,8 +193,8 @@ def test_memory_is_one_plot_that_shows_what_works(page, tmp_path):
     cells |= whole_case("mine/unsaved/fsdp1/before/base/w2", checkpoint="wrong")
     cells |= whole_case("mine/good/fsdp2/after/base/w2", error=0.5)
     page.goto(report(tmp_path, made_up(tmp_path / "r.json", cells)) + "#memory")
-    for mark in ("pass", "wrong", "warned"):
-        expect(page.locator(f".scatter .{mark}-dot")).to_have_count(1)
+    expect(page.locator(".dot")).to_have_attribute("href", re.compile("mine/good/fsdp1"))
+    expect(page.locator(".figures tbody tr")).to_have_count(3)
     page.get_by_label("Set-up").select_option("fsdp2/after")
     expect(page.locator(".dot")).to_have_count(1)
     expect(page.locator(".figures")).to_contain_text("50%")
@@ -213,7 +206,8 @@ def test_a_finding_has_its_versions(page, url):
     rows = page.get_by_label("This finding in each run").locator("tbody tr")
     expect(rows.nth(0)).to_have_text(re.compile("bitsandbytes 0.50.2affected"))
     expect(rows.nth(1)).to_have_text(re.compile("bitsandbytes 0.49.0another fault"))
-    expect(rows.nth(2)).to_contain_text("not run, so it is not known")
+    expect(rows).to_have_count(2)
+    expect(page.locator("main")).to_contain_text("One of its cells was run on both ends")
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 320)])
@@ -262,3 +256,135 @@ def test_a_use_whose_checks_did_not_all_run_is_not_green(page, tmp_path):
     page.goto(report(tmp_path, made_up(tmp_path / "r.json", cells)) + "#matrix")
     expect(page.locator("a.square")).to_contain_text("infer works")
     expect(page.locator("a.square")).to_contain_text("LoRA untested")
+
+
+def test_no_green_label_is_on_a_set_up_that_is_wrong_in_the_chosen_scenario(page, url):
+    page.goto(f"{url}#?scenario=accelerate%2Bprequantized")
+    expect(page.locator("#best")).to_contain_text(re.compile("Silently wrong.*least harmful"))
+    expect(page.locator("#best")).not_to_contain_text("Best")
+    page.goto(f"{url}#?backend=bitsandbytes&fsdp=fsdp2")
+    expect(page.locator("#works")).to_contain_text("None.")
+    expect(page.locator("#silent h3").first).to_contain_text("load_in_4bit with nf4, under FSDP2")
+
+
+def test_adapters_that_do_not_load_are_listed_with_whose_fault_it_is(page, url):
+    page.goto(f"{url}#?scenario=accelerate&fsdp=fsdp1&for=lora")
+    expect(page.locator("#silent h2")).to_have_text("Silently wrong (5)")
+    for text in ("saving adapters: silently wrong", "The fault is peft's", "Use FSDP2."):
+        expect(page.locator("#silent .card").first).to_contain_text(text)
+
+
+def test_a_bug_report_has_a_script_only_if_that_is_for_the_open_cell(page, url):
+    cell, script = next(iter(recorded("full.json").scripts.items()))
+    page.goto(f"{url}#{cell}")
+    text = copied(page, "Copy a bug report")
+    assert text.startswith(f"### {cell}:")
+    assert text.count(script.strip()) == 1
+
+
+def test_the_page_understands_a_question_as_explain_does(page, url):
+    rows = csv.DictReader((ROOT / "tests/data/questions.csv").read_text().splitlines())
+    typed = [row["question"] for row in rows]
+    typed += ["bnb/nf4", "AWQ", "modelopt AWQ", "nf4 or int8 without offload", "constructor é 8 bit"]
+    runs = [recorded(name) for name in ("full.json", "sweep/oldest.json", "gpu.json")]
+    page.goto(url)
+    for text in typed:
+        ours, theirs = understand(text, runs), page.evaluate("text => understand(text)", text)
+        assert [word["say"] for word in theirs["words"]] == [word.say for word in ours.words]
+        assert (theirs["recipes"], theirs["aside"]) == (ours.recipes, ours.aside)
+        assert theirs["untested"] == ours.untested
+        assert theirs["scenarios"] == ours.scenarios(runs[0].run.roles)
+
+
+def test_the_search_answers_first_and_only_what_was_asked(page, url):
+    page.goto(url)
+    search, cards = page.get_by_label("Search"), page.locator(".columns h3")
+    search.fill("QLoRA")
+    expect(page.locator("#silent .card").first).to_contain_text("with nf4, under FSDP2, with accel")
+    page.get_by_label("FSDP", exact=True).select_option("fsdp2")
+    expect(cards.first).to_be_in_viewport()
+    assert "FSDP1" not in "".join(cards.all_text_contents())
+    expect(page.locator("#found")).to_have_count(0)
+    for typed, each_has in {
+        "load_in_4bit": "load_in_4bit",
+        "gradient checkpointing": "gradient checkpointing",
+        "nf4 accelerate": "accelerate",
+        "fp4": "load_in_4bit with fp4",
+        "saving": "FSDP2",
+    }.items():
+        search.fill(typed)
+        assert {each_has in text for text in cards.all_text_contents()} == {True}, typed
+    for typed in ("GPTQ LoRA", "bake bread"):
+        search.fill(typed)
+        expect(page.locator("#best")).to_contain_text("no verdict")
+        expect(cards).to_have_count(0)
+
+
+def test_a_pasted_error_finds_its_finding_in_any_run(page, url):
+    page.goto(url)
+    for pasted, finds in {
+        "[rank3]: ValueError: Must flatten tensors with uniform dtype but got torch.float16 and"
+        " torch.int8": "refuses integer weights",
+        "[rank0]: RuntimeError: Only Tensors of floating point and complex dtype can require"
+        " gradients": "Seen on CPU only: torch 2.",
+        "AttributeError: 'DTensor' object has no attribute 'quant_state'": "merge=True",
+    }.items():
+        page.get_by_label("Search").fill(pasted)
+        expect(page.locator("#pasted")).to_contain_text(finds)
+        expect(page.locator(".columns")).to_have_count(0)
+
+
+@pytest.mark.parametrize("case", ["fsdp2/before/mixed_bf16", "fsdp1/before/base"])
+def test_the_nearest_is_the_same_set_up_with_shardable(page, url, case):
+    page.goto(f"{url}#bitsandbytes/nf4/{case}/w2/checkpoint")
+    nearest = page.locator("p", has_text="Nearest set-up").get_by_role("link")
+    expect(nearest).to_have_text(re.compile(f"bitsandbytes/nf4/{case[:5]}/before/.*shardable/"))
+
+
+def test_a_phone_shows_the_failure_first(page, url):
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.goto(f"{url}#{NF4}")
+    expect(page.locator("#why .wrong").first).to_be_in_viewport()
+    assert page.locator("td .wrong").first.bounding_box()["x"] < 375
+
+
+def test_the_scenario_menu_has_words(page, url):
+    page.goto(url)
+    options = page.locator("#filter-scenario option").all_text_contents()
+    assert "the same data on every rank" in options
+    assert [text for text in options if re.search(r"[a-z]_[a-z]|\+", text)] == ["use_orig_params=False"]
+
+
+def test_the_best_trade_offs_are_named_and_lead_to_their_set_ups(page, url):
+    page.goto(f"{url}#memory")
+    dynamic = page.locator('.dot[href^="#torchao/int8_dynamic/"]')
+    expect(dynamic).to_have_text("+")
+    expect(dynamic).to_have_attribute("title", re.compile("with shardable: 29.5%"))
+    expect(page.locator(".axis")).to_have_text([re.compile("Error"), re.compile("Memory")])
+    first = page.locator("#trade-offs a").first.get_attribute("href")
+    page.locator(".dot.best", has_text="1").click()
+    assert page.url.endswith(first)
+
+
+def test_a_filter_stays_in_sight_in_a_run_that_cannot_meet_it(page, url):
+    page.goto(f"{url}#findings?backend=hqq")
+    pick_run(page, "GPU")
+    expect(page.get_by_label("Backend")).to_have_value("hqq")
+
+
+def test_releases_show_a_new_reason_under_their_own_device(page, tmp_path):
+    cell = "mine/a/fsdp2/before/base/w2/forward"
+    runs = [
+        made_up(tmp_path / name, {cell: {"status": "error", "message": name}}, device=device)
+        for name, device in {"KeyError": "cuda", "OSError": "cpu", "TypeError": "cpu"}.items()
+    ]
+    page.goto(report(tmp_path, *runs) + "#releases?from=1&to=2")
+    expect(page.get_by_role("status")).to_contain_text("1 more still fail, for a new reason")
+    expect(page.locator(".card")).to_contain_text("Now: mine: TypeError")
+    expect(page.locator("#stack .device")).to_have_text("CPU only")
+
+
+def test_missing_ops_are_found_by_the_class_in_the_error(page, url):
+    page.goto(f"{url}#ops?q=Int8Tensor")
+    expect(page.locator("li", has_text="torchao/int8_weight_only")).to_contain_text("aten.split")
+    expect(page.locator(".legend")).to_contain_text(re.compile(r"\* A pass.*A blank square"))

@@ -11,6 +11,7 @@ from product import made_up, program, recorded, whole_case
 from qfsdp_matrix.analysis import tracebacks
 from qfsdp_matrix.analysis.findings import findings, titles
 from qfsdp_matrix.analysis.matching import matching
+from qfsdp_matrix.analysis.notes import note_for
 
 PASTES = Path(__file__).with_name("data") / "tracebacks"
 EXPECTED = list(csv.DictReader((PASTES / "expected.csv").read_text().splitlines()))
@@ -204,27 +205,22 @@ def test_the_nearest_set_up_really_serves(cli, tmp_path):
     cells |= whole_case(good := "other/int4/fsdp2/before/base/w2")
     printed = cli("explain", "mine/int8/fsdp1/before", "--results", made_up(tmp_path / "r", cells))
     assert printed.partition("passed:")[2].split()[:2] == [f"{good}/memory", "rerun:"]
-    assert "What to do: use other/int4/fsdp2/before," in printed
+    assert "Use other int4, under FSDP2." in printed
 
 
-def test_it_begins_with_the_verdict(cli):
-    inference, training, saving, advice = cli("explain", "QLoRA", "on FSDP 2").splitlines()[:4]
-    assert inference.startswith("Inference:  works on before")
-    assert training.startswith("Training:   with LoRA, works on before")
-    assert "WRONG with no error on before" in saving
-    assert "bitsandbytes/qlora/fsdp2/before/shardable works" in advice
+def test_a_pass_on_another_processor_says_nothing_of_a_processors_fault(cli, tmp_path):
+    cell = "bitsandbytes/nf4/fsdp2/before/base/w2/inference"
+    here = made_up(tmp_path / "a", {cell: "wrong"}, cpu_features=["avx512_bf16"])
+    blind = made_up(tmp_path / "b", {cell: "pass"})
+    alike = made_up(tmp_path / "c", {cell: "pass"}, cpu_features=["avx512_bf16"])
+    assert "passes on" not in cli("explain", cell, "--results", here, "--results", blind)
+    assert "passes on" in cli("explain", cell, "--results", here, "--results", alike)
 
 
-@pytest.mark.parametrize(
-    ("typed", "finds"),
-    [
-        ("bnb NF4", "bitsandbytes/nf4/"),
-        ("bnb 8-bit", "bitsandbytes/int8"),
-        ("TorchAO fp8", "float8"),
-    ],
-)
-def test_it_takes_the_words_that_people_use(cli, typed, finds):
-    assert finds in cli("explain", typed)
+def test_a_note_on_ops_covers_only_the_tensors_that_it_names():
+    cells = {cell.id: cell for cell in recorded("full.json").cells}
+    assert "NF4Tensor" in note_for(cells["torchao/nf4/op/cat_dim0"]).cause
+    assert "training wrappers" in note_for(cells["torchao/bitnet_training/op/cat_dim0"]).cause
 
 
 def test_it_says_when_the_installed_versions_are_others(cli, tmp_path):

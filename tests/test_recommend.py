@@ -32,8 +32,8 @@ def test_savers_with_no_red_check_come_first_and_then_bytes_and_error_decide(rec
         "small": {"share": 0.2},
         "exact": {"error": 0.01},
         "coarse": {"error": 0.1},
-        "loses_scales": {"share": 0.1, "checkpoint": "wrong"},
         "fake": {"share": 1},
+        "loses_scales": {"share": 0.1, "checkpoint": "wrong"},
     }
     cells = whole_case(case("broken"), share=0.05, training_loop="wrong")
     cells |= whole_case(case("float_lora", backend="control"), share=1)
@@ -42,10 +42,10 @@ def test_savers_with_no_red_check_come_first_and_then_bytes_and_error_decide(rec
         cells |= whole_case(case(recipe), **facts)
     found = json.loads(recommend(cells, "lora", "--format", "json"))
     assert [each["case"] for each in found] == list(map(case, best_first))
-    assert found[3]["warnings"] == ["wrong with no error in checkpoint"]
-    assert "so it saves none" in recommend(cells, "lora").partition("mine/fake")[2]
-    assert case("learns") in recommend(cells, "training")
-    assert case("broken") in recommend(cells, "inference")
+    assert found[4]["warnings"] == ["wrong with no error in checkpoint"]
+    assert "so it saves none" in recommend(cells, "lora", "--all").partition("mine/fake")[2]
+    assert case("learns") in recommend(cells, "training", "--all")
+    assert case("broken") in recommend(cells, "inference", "--all")
 
 
 def test_a_fault_in_another_scenario_or_world_size_is_not_dropped(recommend):
@@ -72,7 +72,7 @@ def test_if_nothing_works_the_nearest_still_saves_memory(recommend):
     cells |= whole_case(case("fake"), share=1) | whole_case(case("real", backend="other"))
     printed = recommend(cells, "lora", "--backend", "mine", "--fsdp", "fsdp1", code=1)
     assert printed.startswith("Nothing works")
-    assert f"The nearest that works is {case('real', backend='other')}" in printed
+    assert "The nearest that works: other real, under FSDP2" in printed
     empty = recommend(cells, "training", "--format", "json", code=1)
     assert empty.startswith("[]")
 
@@ -83,13 +83,34 @@ def test_a_mistyped_name_is_bad_usage_and_one_that_did_not_run_is_not(recommend)
     assert "Not established" in recommend(cells, "lora", "--backend", "torchao", code=1)
 
 
-def test_qlora_on_fsdp2_gets_shardable_with_its_code(cli):
-    printed = cli("recommend", "--for", "LoRA", "--backend", "bnb", "--fsdp", "FSDP2")
-    first = printed.partition("\n2. ")[0]
-    for part in ("/fsdp2/before/shardable/", "of float's bytes", "CPU only", "bitsandbytes 0.50.2"):
-        assert part in first
-    assert "shardable.prepare_(model" in first
-    assert "fully_shard(" in first
+def test_qlora_on_fsdp2_gets_shardable_with_a_whole_script(cli):
+    asked = "recommend", "--for", "LoRA", "--backend", "bnb", "--fsdp", "FSDP2"
+    verdict, _, script = cli(*asked).partition("```python")
+    for part in ("with shardable", "of float's bytes", "CPU only", "bitsandbytes 0.50.2"):
+        assert part in verdict
+    assert not re.search(r"\b(cells?|case|before|after|w2|base)\b|\w/\w", verdict)
+    for part in ("pip install", "Trainer(", "save_pretrained(", "# added"):
+        assert part in script
+    assert "fully_shard(" in cli(*asked, "--plain-torch")
+    assert "load_in_8bit=True" in cli(*asked, "--like", "8 bit")
+    assert "no format that we test" in cli(*asked, "--like", "GPTQ", code=2)
+    [first, *_] = json.loads(cli(*asked, "--format", "json"))
+    assert first["script"] in script
+    assert "fully_shard(" in first["code"]
+
+
+def test_inference_gets_inference_code(cli):
+    printed = cli("recommend", "--for", "inference", "--backend", "bitsandbytes")
+    assert "generate(" in printed
+    assert "Trainer" not in printed
+
+
+def test_if_all_are_silently_wrong_the_fault_is_the_headline(recommend):
+    cells = whole_case(case("bad"), share=0.1, checkpoint="wrong", resume="wrong")
+    cells |= whole_case(case("less_bad"), checkpoint="wrong")
+    first = recommend(cells, "lora").splitlines()[0]
+    assert first.startswith("Silently wrong")
+    assert "less bad" in first
 
 
 def test_an_emulated_pass_says_so(cli):
@@ -117,7 +138,8 @@ def test_every_nearest_set_up_serves_the_same_purpose():
     assert len(links) > len(red) / 2
     for cell, near in links:
         meant, there = claims[f"{cell.backend}/{cell.recipe}"], every[works.key(near.case)]
-        assert (near.status, near.check, there.silent) == ("pass", cell.check, [])
+        assert (near.status, near.check, there.faults) == ("pass", cell.check, [])
+        assert not there.silent or (there.is_cured and near.recipe == cell.recipe)
         assert there.claims.trainable == meant.trainable
         assert there.claims.saves_memory or not meant.saves_memory
         assert any(map(there.works_for, works.PURPOSES))

@@ -8,6 +8,7 @@ from qfsdp_matrix.analysis.words import Word
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results, Roles
 
+LONGEST = 1000  # characters
 _LONGEST_SPELLING = 7  # in parts, as load_in_4bit has three
 
 

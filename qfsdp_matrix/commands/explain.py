@@ -14,7 +14,6 @@ from qfsdp_matrix.report.text import printable
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results
 
-MAX_QUESTION = 1000
 MAX_PASTE_BYTES = 8 * 2**20
 _NOT_SHARDED = "No sharded model of it ran, so nothing is established."
 
@@ -27,8 +26,8 @@ def main(args: argparse.Namespace) -> int:
         print(text)
         return int(not is_known)
     typed = " ".join(args.prefix).strip().removeprefix("#")
-    if len(typed) > MAX_QUESTION:
-        raise UsageError(f"the question is over {MAX_QUESTION} characters; a log goes to --error")
+    if len(typed) > questions.LONGEST:
+        raise UsageError(f"the question is over {questions.LONGEST} characters; a log goes to --error")
     runs = recorded_runs.load(args.results)
     if "/" in typed:
         for run in runs:

@@ -37,7 +37,7 @@ function readAddress() {
     place.path = path;
   }
   place.query = new URLSearchParams(query.join("?"));
-  place.run = undefined;
+  place.run = place.question = place.pasted = undefined;
 }
 
 // A link keeps the run, and nothing else. It always names the run, since others may join the page.
@@ -61,8 +61,7 @@ const findingOf = (result, run = currentRun()) => run.findings.find((finding) =>
 
 // What Python worked out for each set-up in each scenario, best first, by `SETUP/SCENARIO`.
 const setups = () => (currentRun().assessed ??= new Map(currentRun().setups.map((each) => {
-  const texts = { answers: DATA.texts[each.answers], silent: DATA.texts[each.silent], caveats: DATA.texts[each.caveats] };
-  const made = { ...each, ...CASES[each.case], ...texts };
+  const made = { ...each, ...CASES[each.case], ...DATA.texts[each.said] };
   return [`${made.setup}/${made.scenario}`, made];
 })));
 const isCured = (each) => each.cured === each.scenario;

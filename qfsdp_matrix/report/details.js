@@ -8,20 +8,19 @@ function fenced(text, language = "") {
   return `${fence}${language}\n${text.trimEnd()}\n${fence}`;
 }
 
-// It is about the cell that the finding's script runs, so that all of it agrees.
-function bugReport(finding, opened) {
+// The finding's script runs one of its cells. For another, `repro` writes one.
+function bugReport(finding, cell) {
   const run = currentRun();
-  const cell = finding.script === null ? opened : CELLS[finding.example];
+  const hasScript = finding.script !== null && CELLS[finding.example] === cell;
   const result = outcome(cell);
   const processor = [run.environment.cpu, ...(run.environment.cpu_features ?? [])].filter(Boolean).join(" ");
-  const stack = DATA.texts[finding.fates[DATA.runs.indexOf(run)][2]];
   return [
     `### ${cell.id}: ${result.status}`, noteOf(result)?.cause,
-    `**Versions:** ${[stack, run.environment.python && `Python ${run.environment.python}`, run.environment.collectives, processor].filter(Boolean).join("; ")}`,
-    noteOf(result)?.versions && `**Releases affected:** ${noteOf(result).versions}`,
+    `**Versions:** ${[run.stack, run.environment.python && `Python ${run.environment.python}`, run.environment.collectives, processor].filter(Boolean).join("; ")}`,
+    noteOf(result)?.releases && `**Releases affected:** ${noteOf(result).releases}`,
     `**Expected:** ${cell.setup ? `the sharded model gives what the unsharded one does, in the check \`${cell.check}\`` : `\`${cell.check}\` keeps the weight's type, and gives what it does on the dequantized weight`}.`,
     `**Actual:** ${result.status}, at the stage ${result.stage ?? "none"}, on rank ${result.rank ?? "none"}.`, fenced(result.message ?? ""),
-    ...(finding.script === null ? ["To reproduce, with qfsdp-matrix installed:", fenced(rerun(cell))]
+    ...(!hasScript ? ["To reproduce, with qfsdp-matrix installed:", fenced(rerun(cell)), "For a script that needs no harness:", fenced(`qfsdp-matrix repro ${shellWord(cell.id)}`)]
       : ["To reproduce, save this and run it with `python`. It starts its own ranks, and exits 1 while the fault is there.", fenced(code(finding.script), "python")]),
     DATA.texts[result.traceback] && fenced(DATA.texts[result.traceback]),
   ].filter(Boolean).join("\n\n");

@@ -1,6 +1,5 @@
 // The list of findings, and one finding.
 const cellsOf = (finding) => finding.cells.map((index) => CELLS[index]);
-const FATES = { "not run": "not run, so it is not known" };
 
 function findingCard(finding, cells) {
   const result = outcome(cells[0]);
@@ -18,7 +17,7 @@ function findingsView() {
     h("h1", null, "Findings"), soft("A finding is one cause, with every cell that it turns red. Silent faults come first."),
     h("div", { class: "filters" }, searchBox("part of an error message"), backendChoice(), statusChoice()),
     h("p", { role: "status" }, `${plural(found.length, "finding")}. ${scope.ran} `, alarm(scope.not)),
-    paged(found, ([finding, own]) => findingCard(finding, own)),
+    !found.length && pastedError(), paged(found, ([finding, own]) => findingCard(finding, own)),
   ];
 }
 
@@ -32,13 +31,13 @@ function findingView(signature) {
   const cells = cellsOf(finding);
   const result = outcome(cells[0]);
   const note = noteOf(result);
-  const rows = finding.fates.map(([fate, index, stack], i) => [
-    index === null ? DATA.runs[i].label : DATA.texts[stack],
-    index === null ? FATES[fate] : h("a", { href: address(CELLS[index].id, { run: DATA.runs[i].key }) }, fate)]);
+  const rows = finding.fates.flatMap(([fate, index, stack], i) =>
+    (index === null ? [] : [[DATA.texts[stack], h("a", { href: address(CELLS[index].id, { run: DATA.runs[i].key }) }, fate)]]));
   return [
     h("h1", null, finding.title), h("p", { class: "lead" }, badge(result.status), " ", note?.cause),
-    h("pre", null, result.message), advice(result), caveatsOf(result).map(caveat), reporting(finding, cells[0]),
-    h("h2", null, "Versions"), note?.versions && h("p", null, note.versions), table("This finding in each run", "", ["Stack", "This finding"], rows),
+    h("pre", null, result.message), advice(result), caveatsOf(result).map(caveat), reporting(finding, cells.find((cell) => cell.index === finding.example) ?? cells[0]),
+    h("h2", null, "Versions"), note?.releases && h("p", null, note.releases),
+    soft("Of the runs on this page, these could show it:"), table("This finding in each run", "", ["Stack", "This finding"], rows),
     soft(`Signature ${signature}. Stage: ${result.stage ?? "none"}. Innermost frame: ${result.frame ?? "none"}.`),
     cellList(cells),
   ];

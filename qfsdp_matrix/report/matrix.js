@@ -27,7 +27,8 @@ function square(cells, scenario) {
 
 function matrixView() {
   const scenarios = distinct(ranCells().filter((cell) => cell.setup), (cell) => cell.scenario).sort((a, b) => isPlain(b) - isPlain(a));
-  const [scenario, note] = chosenScenario(scenarios);
+  const [chosen, note] = chosenScenarios(scenarios);
+  const scenario = chosen.at(-1);
   const found = filtered(ranCells());
   const sharded = found.filter((cell) => cell.setup);
   const everywhere = asked("scenario") !== scenario && asked("status");
@@ -41,11 +42,11 @@ function matrixView() {
     const own = bySetup.get(`${first.name}/${fsdp}/${order}`);
     return h("td", null, own ? square(own, scenario) : unseen("none"));
   }));
-  const options = [...(asked("status") ? [["", "any"]] : []), ...scenarios.map((name) => [name, name])];
+  const options = [...(asked("status") ? [["", "any"]] : []), ...scenarioOptions(scenarios)];
   return [
     h("h1", null, "The matrix"),
     h("div", { class: "filters" }, searchBox("nf4, torchao int8"), backendChoice(), choice("Scenario", "scenario", options, everywhere ? "" : scenario), statusChoice()),
-    note, others.length > 0 && h("p", null, "Also in other scenarios: ", others.map((name, i) => [i > 0 && ", ", h("a", { href: changed({ scenario: name }) }, name)]), "."),
+    note, others.length > 0 && h("p", null, "Also in other scenarios: ", others.map((name, i) => [i > 0 && ", ", h("a", { href: changed({ scenario: name }) }, scenarioName(name))]), "."),
     here.length ? h("table", { class: "matrix" },
       h("thead", null, h("tr", null, h("th", { scope: "col" }, "Recipe"),
         SETUPS.map(([fsdp, order]) => h("th", { scope: "col" }, `${fsdp.toUpperCase()}, quantized ${order}`)))),
@@ -58,7 +59,10 @@ function matrixView() {
 
 // A scenario has one row. A check has a badge for each status that its world sizes gave.
 function setupView(cells) {
-  const checks = distinct(cells, (cell) => cell.check);
+  // On a narrow screen only the first columns show, so the worst come first.
+  const worstFirst = (a, b) => severity(outcome(a).status) - severity(outcome(b).status) || isPlain(b.scenario) - isPlain(a.scenario);
+  const failed = cells.filter((cell) => !["pass", "untested"].includes(outcome(cell).status)).sort(worstFirst);
+  const checks = distinct([...failed, ...cells], (cell) => cell.check);
   const badges = (own) => {
     const groups = [...groupBy(own, (cell) => outcome(cell).status).values()];
     const label = (group) => (groups.length > 1 ? `w${group.map((cell) => cell.ranks).join(", w")}` : undefined);
@@ -72,23 +76,25 @@ function setupView(cells) {
   const limits = [...new Set(cells.flatMap((cell) => caveatsOf(outcome(cell))))];
   return [
     h("h1", null, place.path),
+    found.length > 0 && h("section", { id: "why" }, paged(found, ([finding, own]) => findingCard(finding, own), "div", 3)),
     soft("Each scenario changes one thing, and a + joins several; w2 means two ranks. Open a cell for its evidence."),
     table("Scenarios and checks", "", ["Scenario", ...checks], rows), limits.map((text) => caveat(`* ${capital(text)}`)),
-    found.length > 0 && h("h2", null, "Why"), found.map(([finding, own]) => findingCard(finding, own)),
   ];
 }
 
 function opsView() {
   const cells = filtered(ranCells().filter((cell) => !cell.setup));
   const ops = distinct(cells, (cell) => cell.check);
-  const lacking = cells.filter((cell) => outcome(cell).metrics?.missing?.length);
+  // An error names the tensor's class and one op, and the reader needs the other missing ones too.
+  const recipes = new Set(cells.map((cell) => cell.name));
+  const lacking = ranCells().filter((cell) => recipes.has(cell.name) && outcome(cell).metrics?.missing?.length);
   return [
     h("h1", null, "Op coverage"),
     soft("An op passes if it keeps the quantized type and gives the same values as on the dequantized weight."),
     h("div", { class: "filters" }, searchBox("torchao split"), backendChoice(), statusChoice()),
     cells.length ? table("Ops by recipe", "ops", ["Recipe", ...ops], [...groupBy(cells, (cell) => cell.name)].map(([name, own]) =>
       [name, ...ops.map((op) => cellBadge(own.find((cell) => cell.check === op), ""))])) : h("p", null, "No op cell matches."),
-    legend(),
+    legend("* A pass with a limit, which its page gives.", "A blank square did not run, or does not match the search."),
     lacking.length > 0 && [h("h2", null, "Ops that FSDP2 dispatches and a tensor lacks"),
       h("ul", null, lacking.map((cell) => h("li", null, link(cell.id, cell.name), ": ", h("code", null, outcome(cell).metrics.missing.join(", ")))))],
   ];

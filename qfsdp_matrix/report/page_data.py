@@ -7,15 +7,18 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from qfsdp_matrix.analysis import caveats, recommending, stacks, words, works
+from qfsdp_matrix.analysis import caveats, matching, questions, recommending, stacks, words, works
 from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command, titles
 from qfsdp_matrix.analysis.nearest import Neighbours
-from qfsdp_matrix.analysis.notes import note_for
+from qfsdp_matrix.analysis.notes import known_errors, note_for
+from qfsdp_matrix.analysis.tracebacks import squashed
 from qfsdp_matrix.analysis.works import Assessment
-from qfsdp_matrix.report import naming, verdicts
+from qfsdp_matrix.report import naming, scripts, verdicts
 from qfsdp_matrix.report.text import device_name, plural, stack_line, unfinished, without_fsdp
 from qfsdp_matrix.results import ids, packing
 from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
+from qfsdp_matrix.results.ids import Case
+from qfsdp_matrix.results.signatures import symptom
 
 _SHOWN = {"status", "stage", "rank", "message", "cause", "frame", "tolerance", "metrics", "blame"}
 
@@ -54,20 +57,30 @@ class PageData:
                 self._runs, naming.names(self._runs), stacks.pairs(self._runs), strict=True
             )
         ]
-        names = {n for case in self._cases for n in case.id.replace("+", "/").split("/")}
-        names |= {check for _, check in self._parsed}
+        spellings, known = words.spellings(list(self._runs)), _Table()
+        scenarios = {name for case in self._cases for name in self._scenarios(case)}
+        labels = {f"{case.backend}/{case.recipe}": words.for_recipe(case) for case in self._cases}
         return {
             "cells": [[self._cases[case], check] for case, check in self._parsed],
             "cases": [list(vars(case).values()) for case in self._cases],
             "statuses": WORST_FIRST,
             "uses": works.USES,
-            "words": {name: sorted(words.for_name(name)) for name in sorted(names)},
-            "fillers": sorted(words.FILLERS),
+            "spellings": {text: known.index(vars(word)) for text, word in spellings.items()},
+            "words": known.values,
+            "longestQuestion": questions.LONGEST,
+            "recipes": [[name, labels[name]] for name in words.recipes_of(self._runs)],
+            "scenarios": {name: words.for_scenario(name) for name in sorted(scenarios)},
+            "errors": [vars(each) | {"pattern": squashed(each.pasted)} for each in known_errors()],
             "outcomes": self._outcomes.values,
             "texts": self._texts.values,
             "lines": list(self._lines),
             "runs": runs,
         }
+
+    def _scenarios(self, case: Case) -> list[str]:
+        """Its own, and the same without the cure."""
+        rest = ids.combined({*case.scenarios} - {self._runs[0].run.roles.cure})
+        return list(filter(None, [case.scenario, rest]))
 
     def _run(self, run: Results) -> dict[str, Any]:
         every, found = works.assess(run), findings(run)
@@ -97,7 +110,7 @@ class PageData:
             "nearest": nearest,
             "roles": run.run.roles.model_dump(),
             "findings": [self._finding(each, named[each.signature], run) for each in found],
-            "setups": [self._setup(each, run) for each in ranked],
+            "setups": [self._setup(each, run, every) for each in ranked],
         }
 
     def _scope(self, run: Results) -> dict[str, str]:
@@ -119,10 +132,12 @@ class PageData:
             outcome["caveats"] = self._texts.index(said)
         if signature:
             outcome |= {"finding": signature, "traceback": self._texts.index(cell.traceback)}
+            if cell.status != "untested":
+                outcome["symptom"] = self._texts.index(symptom(cell)[:2])
             if alone := without_fsdp(cell):
                 outcome["alone"] = alone
             if note := note_for(cell):
-                shown = ("cause", "advice", "upstream", "versions")
+                shown = ("cause", "advice", "upstream", "releases")
                 outcome["note"] = self._texts.index({name: getattr(note, name) for name in shown})
         return self._outcomes.index(outcome)
 
@@ -135,13 +150,14 @@ class PageData:
         alike = [r for r in self._runs if (r.run.suite, r.run.seed, r.environment.model) == inputs]
         scripts = ((c, r.scripts[c.id]) for r in alike for c in finding.cells if c.id in r.scripts)
         cell, script = next(scripts, (finding.example, None))
-        fates = zip(self._runs, stacks.fates(finding, self._by_id), strict=True)
+        fates = zip(self._runs, stacks.fates(finding, run, self._runs, self._by_id), strict=True)
         return {
             "signature": finding.signature,
             "title": title,
             "cells": [self._places[each.id] for each in finding.cells],
             "example": self._places[cell.id],
             "script": self._code(script),
+            "patterns": self._texts.index(matching.patterns(finding)),
             "fates": [
                 [fate, there and self._places[there.id], self._stack(other, there or cell)]
                 for other, (fate, there) in fates
@@ -151,16 +167,28 @@ class PageData:
     def _stack(self, run: Results, cell: Cell) -> int:
         return self._texts.index(stack_line(run, [cell]))
 
-    def _setup(self, each: Assessment, run: Results) -> dict[str, Any]:
-        answers = {use: [a.status, verdicts.said(a)] for use, a in each.answers.items()}
+    def _setup(self, each: Assessment, run: Results, every: dict[Case, Assessment]) -> dict[str, Any]:
+        answers = {use: each.on_gpus(use) for use in each.answers}
+        faults = {verdicts.why(cell): note_for(cell) for cell in each.faults}
+        purposes = [use for use in works.PURPOSES if each.works_for(use)]
+        written = {use: scripts.for_setup(each, use, every) for use in purposes}
+        said = {
+            "answers": {
+                use: [a.status, verdicts.plainly(a), verdicts.why(a.cell) if a.cell else ""]
+                for use, a in answers.items()
+            },
+            "faults": [[why, note and note.advice] for why, note in faults.items()],
+            "harm": len(each.faults),
+            "silent": caveats.silent(each),
+            "elsewhere": caveats.also_wrong([each]),
+            "caveats": caveats.of_cells(each.cells, run),
+            "scripts": {use: self._code(text) for use, text in written.items() if text},
+        }
         return {
             "case": self._cases[each.case],
-            "answers": self._texts.index(answers),
-            "silent": self._texts.index(caveats.silent(each)),
-            "wrongOnGpus": each.is_wrong_on_gpus,
-            "caveats": self._texts.index(caveats.of_cells(each.cells, run)),
+            "said": self._texts.index(said),
             "cured": works.with_cure(each.case, each.roles).scenario,
-            "share": each.share and round(each.share, 3),
+            "share": each.share and round(each.share, 5),
             "saves": each.saves_memory,
             "error": each.metric("quantization_error"),
             "code": self._code(run.snippets.get(each.case.id)),

@@ -3,7 +3,7 @@ const runOptions = () => DATA.runs.map((run) => [run.key, run.label]);
 
 function badgeIn(cell, run) {
   const result = outcome(cell, run);
-  return result ? badge(result.status, undefined, address(cell.id, { run: run.key })) : FATES["not run"];
+  return result ? badge(result.status, undefined, address(cell.id, { run: run.key })) : "not run, so it is not known";
 }
 
 function acrossRuns(cell) {
@@ -22,15 +22,19 @@ function changeCard(cells, old, now) {
       paged(cells, (cell) => h("li", null, h("a", { href: address(cell.id, { run: now.key }) }, cell.id)), "ul", 20)));
 }
 
+const compared = () => ["from", "to"].map((key, i) => runNamed(asked(key)) ?? DATA.runs[currentRun().compare[i]]);
+
 function releasesView() {
   const title = h("h1", null, "Releases");
   if (DATA.runs.length < 2) {
     return [title, h("p", null, "This report holds one run. To compare several: ", h("code", null, "qfsdp-matrix report OLD NEW --out DIR"))];
   }
-  const [old, now] = ["from", "to"].map((key, i) => runNamed(asked(key)) ?? DATA.runs[currentRun().compare[i]]);
+  const [old, now] = compared();
   const both = CELLS.filter((cell) => outcome(cell, old) && outcome(cell, now));
   const fits = [searcher(old), searcher(now)];
-  const moved = both.filter((cell) => outcome(cell, old).status !== outcome(cell, now).status && fits.some((fit) => fit(cell)));
+  const differs = (cell, key) => outcome(cell, old)[key] !== outcome(cell, now)[key];
+  const moved = both.filter((cell) => (differs(cell, "status") || differs(cell, "symptom")) && fits.some((fit) => fit(cell)));
+  const anew = moved.filter((cell) => !differs(cell, "status")).length;
   const groups = [...groupBy(moved, (cell) => [old, now].map((run) => outcome(cell, run).finding ?? cell.backend).join()).values()]
     .sort((a, b) => severity(outcome(a[0], now).status) - severity(outcome(b[0], now).status) || b.length - a.length);
   const packages = [...new Set(DATA.runs.flatMap((run) => Object.keys(run.versions)))];
@@ -40,7 +44,8 @@ function releasesView() {
     h("div", { class: "filters" }, choice("From", "from", runOptions(), old.key), choice("To", "to", runOptions(), now.key), searchBox("bitsandbytes")),
     h("p", { id: "upgrade" }, differing.map((name) => `${name} ${old.versions[name]} → ${now.versions[name]}`).join("; ")),
     old.device !== now.device && h("p", { class: "alarm" }, `A change may be the device's doing: one run is on ${old.device}, and the other on ${now.device}.`),
-    h("p", { role: "status" }, `${plural(moved.length, "cell")} changed status, of the ${both.length.toLocaleString("en")} in both runs.`),
+    h("p", { role: "status" }, `${plural(moved.length - anew, "cell")} changed status, of the ${both.length.toLocaleString("en")} in both runs.`,
+      anew > 0 && ` ${anew.toLocaleString("en")} more still fail, for a new reason.`),
     paged(groups, (cells) => changeCard(cells, old, now), "div", 20),
     h("h2", null, "The runs"),
     table("Runs", "", ["Run", ...packages, "Date"], DATA.runs.map((run) => [

@@ -16,13 +16,13 @@ function view(path) {
 
 // On a phone the versions fold away, so that the answer is on the first screen.
 function stackBar(open) {
-  const run = currentRun();
+  const run = place.path === "releases" ? compared()[1] : currentRun();
   const lost = asked("run") && !runNamed(asked("run"));
   return [
     h("details", { open: (open || innerWidth > 760) && "" },
       h("summary", null, h("span", { class: "device" }, run.device), " ", run.date && h("time", null, run.date)),
       h("span", null, run.stack.slice(run.device.length + 2), ". ", run.scope.not), " ",
-      DATA.runs.length > 1 && choice("Run", "run", runOptions(), run.key)),
+      DATA.runs.length > 1 && choice("Run", "run", runOptions(), currentRun().key)),
     alarm(run.unfinished), lost && alarm("The run that this link names is not on this page, so the first is shown."),
   ];
 }
@@ -38,10 +38,18 @@ function draw(picking = false) {
   document.title = `${document.querySelector("h1").textContent} · qfsdp-matrix`;
 }
 
+// Another run has its own pair to compare, and words that are typed overrule the menus.
+function outdatedBy(key, value) {
+  if (key === "run") return { from: "", to: "" };
+  if (key !== "q") return {};
+  const { ofKind, purposes } = understand(value);
+  const named = { scenario: ofKind("scenario"), fsdp: ofKind("fsdp"), backend: ofKind("library"), for: purposes.filter((name) => PURPOSES.has(name)) };
+  return Object.fromEntries(Object.keys(named).filter((name) => named[name].length).map((name) => [name, ""]));
+}
+
 function setQuery(key, value) {
   const caret = document.activeElement.selectionStart;
-  // Another run has its own pair to compare.
-  history.replaceState(null, "", changed({ [key]: value, ...(key === "run" && { from: "", to: "" }) }));
+  history.replaceState(null, "", changed({ [key]: value, ...outdatedBy(key, value) }));
   draw(key === "run");
   const field = document.getElementById(`filter-${key}`);
   field.focus();

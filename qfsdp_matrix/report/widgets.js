@@ -38,9 +38,9 @@ function cellBadge(cell, label) {
   return [badge(result.status, label, address(cell.id)), limits && h("abbr", { title: limits }, "*")];
 }
 
-function legend() {
+function legend(...more) {
   return h("div", { class: "legend" }, ["pass", "wrong", "error", "unsupported", "untested"].map(
-    (status) => h("span", null, badge(status), " ", STATUSES[status][2])));
+    (status) => h("span", null, badge(status), " ", STATUSES[status][2])), more.map((text) => h("span", null, text)));
 }
 
 function table(label, kind, headings, rows) {
@@ -58,8 +58,10 @@ function control(label, key, field) {
 }
 
 function choice(label, key, options, chosen = place.query.get(key)) {
+  // A filter that another run cannot meet still applies, so it must still show.
+  const kept = chosen && !options.some(([value]) => value === chosen) ? [[chosen, `${chosen} (not in this run)`]] : [];
   return control(label, key, h("select", null,
-    options.map(([value, text]) => h("option", { value, selected: value === chosen }, text))));
+    [...options, ...kept].map(([value, text]) => h("option", { value, selected: value === chosen }, text))));
 }
 
 const searchBox = (hint) =>
