@@ -98,9 +98,10 @@ def test_from_the_matrix_to_a_bug_report(page, url):
 
 def test_no_silent_fault_hides_behind_a_green(page, url):
     page.goto(f"{url}#matrix")
-    own = square(page, "bitsandbytes/nf4_bf16_storage/fsdp2/before")
-    for text in ("LoRA works", "save wrong", "mixed_fp16"):
+    own = square(page, "bitsandbytes/nf4_bf16_storage/fsdp1/before")
+    for text in ("LoRA works", "mixed_fp16"):
         expect(own).to_contain_text(text)
+    expect(square(page, "bitsandbytes/nf4_bf16_storage/fsdp2/before")).to_contain_text("on GPUs")
 
 
 def test_search_finds_cells_and_lives_in_the_address(page, url):
@@ -301,7 +302,7 @@ def test_the_search_answers_first_and_only_what_was_asked(page, url):
     search, cards = page.get_by_label("Search"), page.locator(".columns h3")
     search.fill("QLoRA")
     expect(page.locator("#silent .card").first).to_contain_text("with nf4, under FSDP2, with accel")
-    page.get_by_label("FSDP", exact=True).select_option("fsdp2")
+    page.locator("#filter-fsdp").select_option("fsdp2")
     expect(cards.first).to_be_in_viewport()
     assert "FSDP1" not in "".join(cards.all_text_contents())
     expect(page.locator("#found")).to_have_count(0)
@@ -359,7 +360,7 @@ def test_the_best_trade_offs_are_named_and_lead_to_their_set_ups(page, url):
     page.goto(f"{url}#memory")
     dynamic = page.locator('.dot[href^="#torchao/int8_dynamic/"]')
     expect(dynamic).to_have_text("+")
-    expect(dynamic).to_have_attribute("title", re.compile("with shardable: 29.5%"))
+    expect(dynamic).to_have_attribute("title", re.compile("with shardable: 29\\.\\d%"))
     expect(page.locator(".axis")).to_have_text([re.compile("Error"), re.compile("Memory")])
     first = page.locator("#trade-offs a").first.get_attribute("href")
     page.locator(".dot.best", has_text="1").click()

@@ -194,11 +194,12 @@ def without_a_cell(paste: str) -> list[KnownError]:
 def patterns(finding: Finding) -> list[str]:
     """For the page, which has only a message to go by. They fit it without its white space."""
     cell = finding.example
-    message = cell.message.partition(": ")[2]
+    kind, _, message = cell.message.partition(": ")
     if cell.status not in ("error", "unsupported") or not message:
         return []
     noted = (note.pasted for note in map(note_for, finding.cells) if note and note.pasted)
-    return [_wording(message).pattern, *dict.fromkeys(map(squashed, noted))]
+    heading = f"{re.escape(kind)}:" * (len(squashed(message)) < _SHORTEST)
+    return [heading + _wording(message).pattern, *dict.fromkeys(map(squashed, noted))]
 
 
 def _order(match: Match) -> tuple[bool, bool, str, int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qfsdp_matrix.analysis.findings import findings
-from qfsdp_matrix.analysis.notes import Note, note_for, notes
+from qfsdp_matrix.analysis.notes import Note, known_errors, note_for, notes
 from qfsdp_matrix.report.text import code
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Cell, Results
@@ -24,6 +24,8 @@ def updated(page: str, runs: Sequence[Results]) -> str:
     lines += ["|---|---|---|", *(_row(*pair) for pair in known if pair[1].status == "wrong")]
     lines += ["", "## Errors", "", "| Fault | Instead | Cell, and message |"]
     lines += ["|---|---|---|", *(_row(*pair) for pair in known if pair[1].status != "wrong")]
+    lines += ["", "## Errors that no cell gives", "", "| Doing | Fault | Instead |", "|---|---|---|"]
+    lines += [f"| {error.doing} | {error.cause} | {error.advice} |" for error in known_errors()]
     head, tail = page.partition(START)[0], page.partition(END)[2]
     return head + START + "\n".join(lines) + "\n\n" + END + tail
 

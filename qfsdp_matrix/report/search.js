@@ -47,9 +47,9 @@ function pastedError() {
   const run = [currentRun(), ...DATA.runs].find((each) => findings.get(each).length);
   if (!errors.length && !run) return null;
   const card = (finding) => {
-    const note = noteOf(outcome(CELLS[finding.cells[0]], run));
+    const notes = distinct(cellsOf(finding), (cell) => noteOf(outcome(cell, run))).filter(Boolean);
     return h("article", { class: "card" }, h("h2", null, h("a", { href: address(`finding/${finding.signature}`, { run: run.key }) }, finding.title)),
-      note && [h("p", null, note.cause), h("p", null, note.advice)], run !== currentRun() && soft(`Seen on ${run.stack}.`));
+      notes.map((note) => h("p", null, `${note.cause} ${note.advice}`)), run !== currentRun() && soft(`Seen on ${run.stack}.`));
   };
   return h("section", { id: "pasted" },
     errors.map((error) => h("article", { class: "card" }, h("h2", null, error.doing), h("p", null, error.cause), h("p", null, error.advice))),

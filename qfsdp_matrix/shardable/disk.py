@@ -59,6 +59,8 @@ def zeros(size: int, folder: Path) -> Tensor:
             f"rank needs room there for the whole quantized model. {_ADVICE} with that much free.",
         ) from error
     _FOLDERS[data.untyped_storage()] = folder
+    # FSDP1 copies each unit whole before it keeps a shard, and that copy would stay in the heap.
+    weakref.finalize(data.untyped_storage(), trim_heap).atexit = False
     return data
 
 
