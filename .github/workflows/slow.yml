@@ -28,3 +28,14 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install -q -c constraints.txt -e '.[dev,quanto]' && nox --no-venv -s code
+  audit-and-examples:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install -q -c constraints.txt -e '.[dev,trl]' && nox --no-venv -s audit examples
