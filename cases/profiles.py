@@ -45,6 +45,11 @@ _VARIANTS = (
 )
 _LONG_CHECKS = ("training_loop", "resume", "adapter_resume")
 
+# `quick` takes a backend's first recipe that it has scenarios for. Of bitsandbytes that is nf4,
+# whose silent fault and cure it shows with every check. The others leave these checks out.
+_NOT_QUICK, _WHOLE_IN_QUICK = "bitsandbytes/int8", "bitsandbytes/nf4"
+_SLOWER_CHECKS = (*_LONG_CHECKS, "optimizer", "checkpoint", "reshard")
+
 
 def _among(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
@@ -57,6 +62,9 @@ def scenarios_of(profile: str, name: str) -> dict[str, tuple[str, ...]]:
     """
     if profile == "any":
         return dict.fromkeys((*_EACH, *_ADDED, "inductor"), ())
+    if profile == "quick":
+        skipped = () if name == _WHOLE_IN_QUICK else _SLOWER_CHECKS
+        return {} if name == _NOT_QUICK else dict.fromkeys(_DEFAULT, skipped)
     if profile != "full":
         return dict.fromkeys(_DEFAULT if profile == "default" else _DEFAULT[:1], ())
     left_out = _LONG_CHECKS if _among(name, _VARIANTS) else ()

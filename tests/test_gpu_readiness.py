@@ -2,12 +2,14 @@
 
 import ast
 import socket
+from functools import cache
 
 import pytest
 import torch
 
 from product import ROOT, cells_in, program
 from qfsdp_adapters.torchao import Torchao
+from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import plugins
 from qfsdp_matrix.results.cells import Environment
 from qfsdp_matrix.runner import addresses, environment, rank
@@ -105,3 +107,20 @@ def test_a_cuda_error_replaces_the_ranks_and_a_moved_name_is_our_fault(tmp_path)
     cells = cells_in(tmp_path)
     assert [cells[i].status for i in (*poisoned, moved)] == ["error", "pass", "harness_error"]
     assert "lacks a private name" in cells[moved].message
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this GPU works")
+def test_a_gpu_that_torch_cannot_use_gives_a_cpu_run_that_says_why(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(environment, "_why_no_gpu", cache(environment._why_no_gpu.__wrapped__))
+    assert environment.choose_device("auto") == "cpu"
+    assert "cannot use this machine's GPU" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="cannot use"):
+        environment.choose_device("cuda")
+
+
+def test_ranks_that_share_a_gpu_are_not_all_the_first(monkeypatch):
+    from qfsdp_cases.stacks.accelerated import local_rank
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert [local_rank(rank, 0) for rank in range(2)] == [0, 1]

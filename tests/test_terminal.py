@@ -28,3 +28,9 @@ def test_a_long_id_does_not_cut_the_count(results, capsys):
     with terminal.progress(18000, 18354) as advance:
         advance(max(results.cells, key=lambda cell: len(cell.id)))
     assert "18001/18354" in capsys.readouterr().out
+
+
+def test_it_ends_with_a_silent_fault_and_its_cure_in_plain_words(results):
+    first = " ".join(terminal.what_it_found(results).split()).partition("Silently wrong: ")[2]
+    assert first.startswith("bitsandbytes load_in_4bit with nf4, under FSDP2. The scales")
+    assert "shardable.prepare_ cures it" in first.partition("Silently wrong")[0]

@@ -21,20 +21,8 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install nox
       - run: nox -s gpu -- --profile full --out qfsdp-results/gpu
-      - run: nox -s report -- qfsdp-results/gpu
-      - run: cp qfsdp-results/gpu/results.json site/
-      - uses: actions/upload-pages-artifact@v3
+      # newest.yml puts this on the page. Only one workflow may publish, or each would undo the other.
+      - uses: actions/upload-artifact@v4
         with:
-          path: site
-  publish:
-    needs: matrix
-    runs-on: ubuntu-latest
-    permissions:
-      pages: write
-      id-token: write
-    environment:
-      name: github-pages
-      url: ${{ steps.deploy.outputs.page_url }}
-    steps:
-      - id: deploy
-        uses: actions/deploy-pages@v4
+          name: gpu-results
+          path: qfsdp-results/gpu/results.json

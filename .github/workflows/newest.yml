@@ -5,6 +5,7 @@ on:
     - cron: "17 4 * * 1"
   workflow_dispatch:
 permissions:
+  actions: read
   contents: read
 concurrency: pages
 jobs:
@@ -27,10 +28,18 @@ jobs:
         run: >-
           qfsdp-matrix gate reports/baseline.json newest --waivers reports/waivers.toml
           --markdown "$GITHUB_STEP_SUMMARY"
+      - name: Fetch the last GPU run, if there is one
+        if: ${{ !cancelled() }}
+        continue-on-error: true
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          last=$(gh run list --workflow gpu.yml --status success --limit 1 --json databaseId --jq '.[].databaseId')
+          gh run download "$last" --name gpu-results --dir gpu
       # A regression fails the job, and is published all the same.
       - if: ${{ !cancelled() }}
         id: page
-        run: nox --no-venv -s report -- newest
+        run: nox --no-venv -s report -- newest ${{ hashFiles('gpu/results.json') && 'gpu' || '' }}
       - if: ${{ !cancelled() && steps.page.outcome == 'success' }}
         uses: actions/upload-pages-artifact@v3
         with:

@@ -73,12 +73,17 @@ class AccelerateDriver(Driver):
         utils.load_fsdp_optimizer(*both, optimizer, model, str(folder), adapter_only=True)
 
 
+def local_rank(rank: int, gpu: int | None) -> int:
+    """Ranks that share a GPU need numbers of their own. accelerate takes them modulo the GPUs."""
+    return rank if gpu is None or rank % torch.cuda.device_count() == gpu else gpu
+
+
 def launched(setup: Setup) -> Any:
     """What `accelerate launch` would have put in the environment, for as long as it is read."""
     variables = {}
     if dist.is_initialized() and setup.sharding.fsdp:
         rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
-        local = rank if setup.process.device.index is None else str(setup.process.device.index)
+        local = str(local_rank(dist.get_rank(), setup.process.device.index))
         variables = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": ranks}
         variables |= {"LOCAL_WORLD_SIZE": ranks, "ACCELERATE_USE_FSDP": "true"}
         variables["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(setup.sharding.rank0_load)

@@ -46,7 +46,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         "--profile",
         choices=PROFILES,
         default="default",
-        help="one recipe for each backend; every recipe (the default); every scenario too",
+        help="a first look; one recipe of each backend; every recipe (default); every scenario too",
     )
     for flag, dest, metavar, text in (
         ("--backend", "backends", "B", "such as torchao, bitsandbytes, modelopt or native"),

@@ -65,7 +65,9 @@ def main(args: argparse.Namespace) -> int:
             terminal.note(_how_to_resume(f"The run stopped: {reason}", results, folder))
             return 1
     terminal.summary(results)
-    terminal.note(f"Results: {folder / files.NAME}\nReport:  {folder / PAGE}")
+    terminal.note(f"\nResults: {folder / files.NAME}\nReport:  {folder / PAGE}")
+    if selection.profile == "quick":
+        terminal.note("For every format: qfsdp-matrix run. For yours: add --model hf:NAME.")
     return int(any(cell.status == "harness_error" for cell in results.cells))
 
 

@@ -121,8 +121,9 @@ class Planner:
             recipes = list(self.backends[name].recipes.values())
             if selection.recipes:
                 recipes = [recipe for recipe in recipes if recipe.name in selection.recipes]
-            elif selection.profile == "smoke":
-                recipes = recipes[:1]
+            elif selection.profile in ("quick", "smoke"):
+                usable = (r for r in recipes if self.suite.profile(selection.profile, f"{name}/{r.name}"))
+                recipes = [*usable][:1]
             for recipe in recipes:
                 for case, check in self._candidates(name, recipe, selection, whole_cases):
                     if self.suite.needs(case, check).applies(recipe):
@@ -144,5 +145,5 @@ class Planner:
         # An op cell has no generation, order, scenario, size or model; choosing one leaves it out.
         narrowed = s.checks or s.fsdp or s.orders or s.scenarios or s.world_sizes or self.own_model
         for op in self.suite.ops:
-            if not narrowed or "op" in s.checks or op in s.checks:
+            if (not narrowed and s.profile != "quick") or "op" in s.checks or op in s.checks:
                 yield Case(backend, recipe.name), op

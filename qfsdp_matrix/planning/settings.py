@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-PROFILES = ("smoke", "default", "full")
+PROFILES = ("quick", "smoke", "default", "full")
 DEVICES = ("auto", "cpu", "cuda")
 LAUNCHERS = ("auto", "fork", "pool", "spawn")
 MAX_WORLD_SIZE = 1024

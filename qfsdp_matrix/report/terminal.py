@@ -1,4 +1,4 @@
-"""What a run shows in the terminal: progress, then the matrix and the causes."""
+"""What a run shows in the terminal: progress, then the matrix, and what it found in plain words."""
 
 import time
 from collections import Counter
@@ -10,10 +10,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from qfsdp_matrix.analysis.findings import findings
-from qfsdp_matrix.report import pivot
-from qfsdp_matrix.report.text import caveat_lines, plural, printable, stack_line
-from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
+from qfsdp_matrix.analysis import words, works
+from qfsdp_matrix.analysis.findings import Finding, findings
+from qfsdp_matrix.report import pivot, verdicts
+from qfsdp_matrix.report.text import caveat_lines, labelled, one_line, plural, printable, stack_line
+from qfsdp_matrix.results.cells import LOUD, RED, WORST_FIRST, Cell, Results
 
 _STYLES = {
     "pass": "green",
@@ -22,7 +23,8 @@ _STYLES = {
     "unsupported": "yellow",
     "untested": "dim",
 }
-_MOST_FINDINGS = 25
+_MOST_OF_A_KIND = 4
+_MOST_SET_UPS = 2
 _QUIET_SECONDS = 10
 
 
@@ -73,28 +75,44 @@ def summary(results: Results) -> None:
     if limits := caveat_lines(results):
         console.print(printable("\n".join(limits)) + "\n", style="yellow")
 
-    found = findings(results)
-    # Each status gets room, so that a long list of one kind cannot push out the others.
-    shown = Counter[str]()
-    room = max(_MOST_FINDINGS // len({f.example.status for f in found} or {""}), 1)
-    for finding in found:
-        cell = finding.example
-        shown[cell.status] += 1
-        if shown[cell.status] <= room:
-            more = f" and {len(finding.cells) - 1} more" if finding.cells[1:] else ""
-            stage = f" at {cell.stage}" if cell.stage else ""
-            cause = printable(finding.summary if finding.cells[1:] else cell.message)
-            console.print(
-                Text(cell.status, _style(cell.status)) + Text(f"{stage}: {cell.id}{more}")
-            )
-            console.print("    " + cause.partition("\n")[0][:200])
-    if hidden := sum(max(count - room, 0) for count in shown.values()):
-        console.print(f"... and {hidden} more causes, in the report")
+    if errors := [f for f in findings(results) if f.example.status in RED]:
+        console.print(printable("\n".join(_causes(errors))))
     counts = Counter(cell.status for cell in results.cells)
     tally = ", ".join(
         f"{counts[status]} {status}" for status in WORST_FIRST[::-1] if counts[status]
     )
     console.print(f"\n{plural(len(results.cells), 'cell')} in {results.run.seconds:.0f} s: {tally}")
+    console.print(printable(what_it_found(results)))
+
+
+def _causes(found: list[Finding]) -> Iterator[str]:
+    """The worst few of each status, so that a long list of one cannot push out the others."""
+    for status in dict.fromkeys(finding.example.status for finding in found):
+        own = [finding for finding in found if finding.example.status == status]
+        for finding in own[:_MOST_OF_A_KIND]:
+            cell = finding.example
+            more = f" and {len(finding.cells) - 1} more" if finding.cells[1:] else ""
+            yield f"{status}{f' at {cell.stage}' if cell.stage else ''}: {cell.id}{more}"
+            yield "    " + one_line(finding.summary if finding.cells[1:] else cell.message)
+        if hidden := own[_MOST_OF_A_KIND:]:
+            yield f"... and {plural(len(hidden), 'more cause')} of {status}, in the report"
+
+
+def what_it_found(results: Results) -> str:
+    """The failing set-ups of the most used formats, and whether the cure mends them."""
+    every, recipes = works.assess(results), words.recipes_of([results])
+    plain = [each for each in every.values() if each.case.scenario == each.roles.scenario]
+    plain.sort(key=lambda a: (a.case.order == "after", recipes.index(f"{a.case.backend}/{a.case.recipe}")))
+    rows = []
+    for label, statuses in {"Silently wrong": {"wrong"}, "Raises": LOUD}.items():
+        failing = [(each, [c for c in each.cells if c.status in statuses]) for each in plain]
+        for each, cells in [pair for pair in failing if pair[1]][:_MOST_SET_UPS]:
+            cured = every.get(works.with_cure(each.case, each.roles))
+            passed = {c.check for c in cured.cells if c.status == "pass"} if cured else set()
+            is_mended = cured and not cured.is_red and {cell.check for cell in cells} <= passed
+            cure = " shardable.prepare_ cures it." * bool(is_mended)
+            rows.append((label, f"{verdicts.name(each.case)}. {verdicts.why(cells[0])}{cure}"))
+    return "\nAmong what it found:\n" + labelled(rows) if rows else ""
 
 
 def _matrix(results: Results) -> Table:

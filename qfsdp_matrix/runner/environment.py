@@ -6,7 +6,10 @@ import platform
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterable
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -33,11 +36,30 @@ def version(name: str) -> str | None:
     return f"{distribution.version} ({commit[:10]})" if commit else distribution.version
 
 
+@cache
+def _why_no_gpu() -> str:
+    """Empty if a GPU works. `device_count` also counts those whose driver is too old.
+
+    Another process tries it, since one that has started CUDA cannot fork ranks that use it.
+    """
+    if not torch.cuda.device_count():
+        return "finds no GPU on this machine"
+    command = [sys.executable, "-c", "import torch; torch.cuda.init()"]
+    tried = subprocess.run(command, capture_output=True, text=True, check=False)
+    reason = tried.stderr.strip().rpartition("\n")[2]
+    return f"cannot use this machine's GPU ({reason})" if tried.returncode else ""
+
+
 def choose_device(asked: str) -> str:
-    available = torch.cuda.device_count() > 0
-    if asked == "cuda" and not available:
-        raise UsageError(f"--device cuda: torch {torch.__version__} finds no GPU on this machine")
-    return "cuda" if available and asked != "cpu" else "cpu"
+    if asked == "cpu":
+        return "cpu"
+    if not (reason := _why_no_gpu()):
+        return "cuda"
+    if asked == "cuda":
+        raise UsageError(f"--device cuda: torch {torch.__version__} {reason}")
+    if torch.cuda.device_count():
+        print(f"Running on the CPU, since torch {torch.__version__} {reason}.", file=sys.stderr)
+    return "cpu"
 
 
 def describe(device: str, packages: Iterable[str]) -> Environment:
