@@ -89,7 +89,13 @@ def test_from_the_matrix_to_a_bug_report(page, url):
     expect(page.locator("main")).to_contain_text("Tolerance")
     assert copied(page, "Copy the command") == f"qfsdp-matrix run {LOST} --device cpu"
     text = copied(page, "Copy a bug report")
-    for part in (f"### {LOST}", f"repro {LOST}", "bitsandbytes 0.50.2", "**Expected:**", "**Actual:** wrong"):
+    for part in (
+        f"### {LOST}",
+        f"repro {LOST}",
+        "bitsandbytes 0.50.2",
+        "**Expected:**",
+        "**Actual:** wrong",
+    ):
         assert part in text
     page.locator("p", has_text="Nearest set-up").get_by_role("link").click()
     expect(page.locator("h1")).to_have_text(LOST.replace("base", "shardable"))
@@ -286,7 +292,13 @@ def test_a_bug_report_has_a_script_only_if_that_is_for_the_open_cell(page, url):
 def test_the_page_understands_a_question_as_explain_does(page, url):
     rows = csv.DictReader((ROOT / "tests/data/questions.csv").read_text().splitlines())
     typed = [row["question"] for row in rows]
-    typed += ["bnb/nf4", "AWQ", "modelopt AWQ", "nf4 or int8 without offload", "constructor é 8 bit"]
+    typed += [
+        "bnb/nf4",
+        "AWQ",
+        "modelopt AWQ",
+        "nf4 or int8 without offload",
+        "constructor é 8 bit",
+    ]
     runs = [recorded(name) for name in ("full.json", "sweep/oldest.json", "gpu.json")]
     page.goto(url)
     for text in typed:
@@ -353,7 +365,9 @@ def test_the_scenario_menu_has_words(page, url):
     page.goto(url)
     options = page.locator("#filter-scenario option").all_text_contents()
     assert "the same data on every rank" in options
-    assert [text for text in options if re.search(r"[a-z]_[a-z]|\+", text)] == ["use_orig_params=False"]
+    assert [text for text in options if re.search(r"[a-z]_[a-z]|\+", text)] == [
+        "use_orig_params=False"
+    ]
 
 
 def test_the_best_trade_offs_are_named_and_lead_to_their_set_ups(page, url):

@@ -93,7 +93,7 @@ DOING = {
 
 def is_named(action):
     def case(folder):
-        with pytest.raises(Exception) as raised:  # noqa: PT011
+        with pytest.raises(Exception) as raised:
             action(folder)
         log = "".join(traceback.format_exception(raised.value))
         found = [error.doing for error in without_a_cell(log)]

@@ -59,7 +59,14 @@ def test_each_library_with_the_format_is_answered_for(cli):
 
 @pytest.mark.parametrize(
     "question",
-    ["AWQ QLoRA", "Llama-3-8B-GPTQ 4bit", "GGUF", "compressed-tensors W8A8", "Zorp LoRA", "bnb fp8"],
+    [
+        "AWQ QLoRA",
+        "Llama-3-8B-GPTQ 4bit",
+        "GGUF",
+        "compressed-tensors W8A8",
+        "Zorp LoRA",
+        "bnb fp8",
+    ],
 )
 def test_what_we_do_not_test_gets_no_other_formats_verdict(cli, question):
     printed = cli("explain", question, code=1)

@@ -77,10 +77,14 @@ def as_under_torchrun(*arguments):
     with (
         mock.patch.dict(os.environ, launched | accelerate_on_cpu.VARIABLES),
         mock.patch.object(sys, "argv", ["script.py", *map(str, arguments)]),
-        mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
+        mock.patch.multiple(
+            dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+        ),
         mock.patch.object(transformers.Trainer, "create_accelerator_and_postprocess", with_fsdp),
         mock.patch.object(transformers.Trainer, "save_model", saving),
-        mock.patch("transformers.TrainingArguments", partial(transformers.TrainingArguments, use_cpu=True)),
+        mock.patch(
+            "transformers.TrainingArguments", partial(transformers.TrainingArguments, use_cpu=True)
+        ),
     ):
         yield
 
@@ -91,7 +95,11 @@ def runs_as_printed(recipe, purpose, fsdp, folder):
     path, names, printed = small_model(folder.parent / "model"), {}, io.StringIO()
     folder.mkdir(exist_ok=True)
     second = PROMPT if purpose == "inference" else path / "texts"
-    with contextlib.chdir(folder), as_under_torchrun(path, second), contextlib.redirect_stdout(printed):
+    with (
+        contextlib.chdir(folder),
+        as_under_torchrun(path, second),
+        contextlib.redirect_stdout(printed),
+    ):
         exec(scripts.written(recipe, purpose, fsdp), names)
     dist.barrier()
     assert "FSDP" in repr(names["model"]) or "FullyShardedDataParallel" in repr(names["model"])

@@ -22,6 +22,14 @@ def test_profiles_nest(listed):
     assert len({tuple(i.split("/")[:2]) for i in default}) == 48
 
 
+def test_quick_is_a_small_part_that_shows_a_fault_and_its_cure(listed):
+    quick, default = (set(listed("--profile", p)) for p in ("quick", "default"))
+    assert quick < default
+    assert len(quick) < len(default) / 15
+    assert len({(i.split("/")[0], *i.split("/")[2:4]) for i in quick}) == 5 * 4
+    assert {f"{NF4}/{scenario}/w2/checkpoint" for scenario in ("base", "shardable")} <= quick
+
+
 def test_cells_that_cannot_apply_are_not_planned(listed):
     full = "\n".join(listed("--profile", "full"))
     assert "/after/warm/" in full

@@ -74,7 +74,10 @@ def _words_in(text: str, spellings: dict[str, Word]) -> tuple[list[Word], list[s
             at += 1
             continue
         word = spellings["".join(parts[at:end]).lower()]
-        denied = word.kind in ("scenario", "untested") and parts[at - 1].lower() in ("no", "without")
+        denied = word.kind in ("scenario", "untested") and parts[at - 1].lower() in (
+            "no",
+            "without",
+        )
         if word.kind != "filler" and not denied:
             found.append(word)
         at = end

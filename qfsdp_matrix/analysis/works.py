@@ -169,7 +169,9 @@ def cured(case: Case, every: dict[Case, Assessment]) -> Assessment | None:
     if wanted in every:
         return every[wanted]
     setup = wanted.backend, wanted.recipe, wanted.fsdp, wanted.order
-    alike = (other for other in every if (other.backend, other.recipe, other.fsdp, other.order) == setup)
+    alike = (
+        other for other in every if (other.backend, other.recipe, other.fsdp, other.order) == setup
+    )
     wider = [other for other in alike if {*other.scenarios} >= {*wanted.scenarios}]
     return every[min(wider, key=lambda other: len(other.scenarios))] if wider else None
 

@@ -27,7 +27,9 @@ def main(args: argparse.Namespace) -> int:
         return int(not is_known)
     typed = " ".join(args.prefix).strip().removeprefix("#")
     if len(typed) > questions.LONGEST:
-        raise UsageError(f"the question is over {questions.LONGEST} characters; a log goes to --error")
+        raise UsageError(
+            f"the question is over {questions.LONGEST} characters; a log goes to --error"
+        )
     runs = recorded_runs.load(args.results)
     if "/" in typed:
         for run in runs:

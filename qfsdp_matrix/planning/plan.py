@@ -122,7 +122,9 @@ class Planner:
             if selection.recipes:
                 recipes = [recipe for recipe in recipes if recipe.name in selection.recipes]
             elif selection.profile in ("quick", "smoke"):
-                usable = (r for r in recipes if self.suite.profile(selection.profile, f"{name}/{r.name}"))
+                usable = (
+                    r for r in recipes if self.suite.profile(selection.profile, f"{name}/{r.name}")
+                )
                 recipes = [*usable][:1]
             for recipe in recipes:
                 for case, check in self._candidates(name, recipe, selection, whole_cases):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from qfsdp_matrix.analysis import caveats, words, works
+from qfsdp_matrix.analysis import words, works
 from qfsdp_matrix.analysis.questions import Question
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.report import verdicts

@@ -117,7 +117,9 @@ def _describe(
     if alone := without_fsdp(cell):
         yield "without FSDP", alone
     seen: dict[str, dict[str, None]] = {label: {} for label in _FATES.values()}
-    for run, (fate, there) in zip(source.runs, stacks.fates(finding, source.run, source.runs, by_id), strict=True):
+    for run, (fate, there) in zip(
+        source.runs, stacks.fates(finding, source.run, source.runs, by_id), strict=True
+    ):
         if there:
             seen[_FATES[fate]][stack_line(run, [there])] = None
     yield from ((label, "\n".join(found)) for label, found in seen.items() if found)

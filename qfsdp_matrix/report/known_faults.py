@@ -24,7 +24,13 @@ def updated(page: str, runs: Sequence[Results]) -> str:
     lines += ["|---|---|---|", *(_row(*pair) for pair in known if pair[1].status == "wrong")]
     lines += ["", "## Errors", "", "| Fault | Instead | Cell, and message |"]
     lines += ["|---|---|---|", *(_row(*pair) for pair in known if pair[1].status != "wrong")]
-    lines += ["", "## Errors that no cell gives", "", "| Doing | Fault | Instead |", "|---|---|---|"]
+    lines += [
+        "",
+        "## Errors that no cell gives",
+        "",
+        "| Doing | Fault | Instead |",
+        "|---|---|---|",
+    ]
     lines += [f"| {error.doing} | {error.cause} | {error.advice} |" for error in known_errors()]
     head, tail = page.partition(START)[0], page.partition(END)[2]
     return head + START + "\n".join(lines) + "\n\n" + END + tail

@@ -167,7 +167,9 @@ class PageData:
     def _stack(self, run: Results, cell: Cell) -> int:
         return self._texts.index(stack_line(run, [cell]))
 
-    def _setup(self, each: Assessment, run: Results, every: dict[Case, Assessment]) -> dict[str, Any]:
+    def _setup(
+        self, each: Assessment, run: Results, every: dict[Case, Assessment]
+    ) -> dict[str, Any]:
         answers = {use: each.on_gpus(use) for use in each.answers}
         faults = {verdicts.why(cell): note_for(cell) for cell in each.faults}
         purposes = [use for use in works.PURPOSES if each.works_for(use)]

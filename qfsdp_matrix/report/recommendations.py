@@ -8,7 +8,14 @@ from qfsdp_matrix.analysis import caveats, recommending, stacks, words, works
 from qfsdp_matrix.analysis.recommending import Wish
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.report import scripts, verdicts
-from qfsdp_matrix.report.text import device_name, labelled, plural, printable, stack_line, unfinished
+from qfsdp_matrix.report.text import (
+    device_name,
+    labelled,
+    plural,
+    printable,
+    stack_line,
+    unfinished,
+)
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Results
 from qfsdp_matrix.results.ids import Case

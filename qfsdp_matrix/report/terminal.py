@@ -102,7 +102,9 @@ def what_it_found(results: Results) -> str:
     """The failing set-ups of the most used formats, and whether the cure mends them."""
     every, recipes = works.assess(results), words.recipes_of([results])
     plain = [each for each in every.values() if each.case.scenario == each.roles.scenario]
-    plain.sort(key=lambda a: (a.case.order == "after", recipes.index(f"{a.case.backend}/{a.case.recipe}")))
+    plain.sort(
+        key=lambda a: (a.case.order == "after", recipes.index(f"{a.case.backend}/{a.case.recipe}"))
+    )
     rows = []
     for label, statuses in {"Silently wrong": {"wrong"}, "Raises": LOUD}.items():
         failing = [(each, [c for c in each.cells if c.status in statuses]) for each in plain]

@@ -59,7 +59,11 @@ def labelled(rows: Iterable[tuple[str, str]], column: int = 19) -> str:
             lines.append(first + one_line(text, 1000))
             continue
         wrapper = textwrap.TextWrapper(
-            100, first, " " * (column if label else 2), break_long_words=False, break_on_hyphens=False
+            100,
+            first,
+            " " * (column if label else 2),
+            break_long_words=False,
+            break_on_hyphens=False,
         )
         for line in printable(text).splitlines():
             lines += wrapper.wrap(line)
