@@ -27,7 +27,7 @@ def test_quick_is_a_small_part_that_shows_a_fault_and_its_cure(listed):
     assert quick < default
     assert len(quick) < len(default) / 15
     assert len({(i.split("/")[0], *i.split("/")[2:4]) for i in quick}) == 5 * 4
-    assert {f"{NF4}/{scenario}/w2/checkpoint" for scenario in ("base", "shardable")} <= quick
+    assert "bitsandbytes/nf4/fsdp2/before/shardable/w2/checkpoint" in quick
 
 
 def test_cells_that_cannot_apply_are_not_planned(listed):

@@ -79,7 +79,8 @@ class Inventory:
                     self._of_fsdp.update(map(storage_id, tensors.leaves(value.local)))
                 else:
                     self._take(key, torch_private.local(value), module, "parameter")
-                self.parameters[key] = getattr(value, "parameter", value), module
+                held = value.parameter if isinstance(value, Shard) else value
+                self.parameters[key] = held, module
             for name, value in module.named_buffers(recurse=False):
                 unsaved = name in torch_private.unsaved_buffers(module)
                 if torch_private.ways(value) == 1:
@@ -160,12 +161,12 @@ class Inventory:
             if not (is_a_view or key in caches):
                 add(key, whole.tensor, 1, key in packed or _is_codes(key, whole))
         for key, (parameter, module) in self.parameters.items():
-            data, shard = self.data(key), self.shards.get(key)
+            data, own = self.data(key), self.shards.get(key)
             is_codes = key in packed or any(map(tensors.has_codes_dtype, tensors.leaves(data)))
-            is_matrix = (shard.ndim if shard else parameter.ndim) > 1
+            is_matrix = (own.ndim if own else parameter.ndim) > 1
             is_frozen = not (trained and parameter.requires_grad)
             if is_matrix and is_frozen and not (is_codes or _is_embedding_or_head(key, module)):
-                total.update(floats=data.nbytes * (shard.ways if shard else 1))
+                total.update(floats=data.nbytes * (own.ways if own else 1))
                 examples["floats"].append(key)
         ways = max((shard.ways for shard in self.shards.values()), default=1)
         return {"bytes": dict(total), "ways": ways} | {k: _some(v) for k, v in examples.items()}
@@ -186,8 +187,8 @@ class Inventory:
             state = self.model.state_dict()
         saved = tensors.leaves([v for v in state.values() if torch_private.ways(v) == 1])
         storages, digests = set(map(storage_id, saved)), set(map(tensors.digest, saved))
-        usual = dict(self.model.named_parameters(remove_duplicate=False)).keys()
-        usual |= dict(self.model.named_buffers(remove_duplicate=False)).keys()
+        usual = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
+        usual |= {name for name, _ in self.model.named_buffers(remove_duplicate=False)}
         extra = [key.split(".") for key in state if key not in usual]
         paths = {".".join(parts[:end]) for parts in extra for end in range(len(parts))}
         owners = {".".join(parts[:-1]) for parts in extra}

@@ -43,7 +43,7 @@ def for_setup(each: Assessment, purpose: str, every: dict[Case, Assessment]) -> 
 
 @cache
 def written(recipe: str, purpose: str, fsdp: str) -> str:
-    template = jinja2.Template(
+    template: jinja2.Template = jinja2.Template(
         Path(__file__).with_name("script.py.jinja").read_text(encoding="utf-8"),
         trim_blocks=True,
         keep_trailing_newline=True,
