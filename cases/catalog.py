@@ -45,8 +45,8 @@ def _refuse_conflicts(names: Sequence[str]) -> None:
                 f"the scenarios accelerate and {others[0]} cannot combine:"
                 f" accelerate takes {', '.join(accelerate.COMBINES_WITH)}"
             )
-    elif "prequantized" in names:
-        raise UsageError("prequantized loads through transformers: use accelerate+prequantized")
+    elif alone := [name for name in names if name in accelerate.NEED_IT]:
+        raise UsageError(f"{alone[0]} goes through transformers: use accelerate+{alone[0]}")
     for a, b in combinations(names, 2):
         if both := [thing for thing in SCENARIOS[a].sets if thing in SCENARIOS[b].sets]:
             raise UsageError(f"the scenarios {a} and {b} cannot combine: both set {both[0]}")
@@ -65,6 +65,7 @@ def _placement(names: Sequence[str]) -> Placement:
             and part.only_order in (None, case.order)
             and part.fits(case.world_size or 1)
             and (stores or not part.only_frozen)
+            and not (recipe.trainable and part.only_lora)
             and not (own and MODEL in part.sets)
             for part in parts
         )
@@ -90,6 +91,12 @@ def _whose_on_any_machine(case: Case, control: Outcome) -> str | None:
         return "torch"  # both generations refuse several float dtypes in one unit
     if accelerate.NAME in case.scenarios and control.cause == resume.NOT_LOADED:
         return "peft"  # it goes by the names of the parameters
+    if (
+        "dora" in case.scenarios
+        and case.fsdp == "fsdp1"
+        and control.message.startswith("IndexError")
+    ):
+        return "peft"  # it reads the adapters' shapes while they are flat slices
     return None
 
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from .scenarios import SCENARIOS
 
 _DEFAULT = ("base", "shardable")
-_NOT_FOR_EACH = ("accelerate", "prequantized", "inductor", "cuda_copies")
+_NOT_FOR_EACH = ("accelerate", "prequantized", "dora", "inductor", "cuda_copies")
 _EACH = tuple(name for name in SCENARIOS if name not in _NOT_FOR_EACH)
 
 # To keep `full` within an hour, it runs these recipes only in the default profile's scenarios,
@@ -17,6 +17,7 @@ _NARROW = (
 )
 # and adds these scenarios for the recipes with which people really use them.
 _POPULAR = "bitsandbytes/qlora bitsandbytes/int8_outliers bitsandbytes/nf4 torchao/int8_weight_only"
+_WITH_DORA = "bitsandbytes/nf4 torchao/int8_weight_only"
 _IN_16_BIT_FLOATS = "bitsandbytes/qlora bitsandbytes/nf4_bf16_storage"
 _ADDED = {
     "mixed_bf16": "bitsandbytes/qlora torchao/float8_rowwise_training",
@@ -25,6 +26,9 @@ _ADDED = {
     "uneven": "*/adamw_8bit",
     "accelerate": f"{_POPULAR} control/* native/int8 torchao/float8_training modelopt/fp8",
     "accelerate+shardable": _POPULAR,
+    "accelerate+dora": f"{_WITH_DORA} control/float_lora",
+    "accelerate+dora+shardable": _WITH_DORA,
+    "accelerate+dora+flat_params+shardable": "bitsandbytes/nf4",
     "accelerate+mixed_dtypes": "bitsandbytes/qlora control/float_lora",
     "accelerate+prequantized": "bitsandbytes/qlora",
     "accelerate+rank0_load": "bitsandbytes/qlora",

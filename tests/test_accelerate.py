@@ -16,6 +16,8 @@ EXPECTED = {
     f"{QLORA}/accelerate+shardable/w2/memory": "pass",
     f"{QLORA}/accelerate+prequantized/w2/state_dict": "wrong",
     "bitsandbytes/nf4/fsdp2/before/accelerate/w2/memory": "wrong",
+    "bitsandbytes/nf4/fsdp2/before/accelerate+dora+shardable/w2/backward": "pass",
+    "control/float_lora/fsdp1/before/accelerate+dora/w2/forward": "error",
     "bitsandbytes/qlora/fsdp1/before/mixed_dtypes/w2/forward": "error",
 }
 

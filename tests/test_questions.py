@@ -39,7 +39,7 @@ def test_a_question_gets_a_plain_answer_on_one_screen(cli, row):
         ("float8 all-gather", {"Training": "^yes$", "Why": "outlives a load"}),
         ("resume load_in_4bit", {"Saving": "silently wrong", "Saving adapters": "^yes$"}),
         ("nf4 with bf16 storage", {"Loading": "^silently wrong$", "Why": "On GPUs"}),
-        ("nf4 DoRA", {"Training": "^not tested with DoRA"}),
+        ("nf4 DoRA", {"Training": "^silently wrong$", "What to do": "are yes.$"}),
         ("fp4 Trainer", {"Training": "^not tested with accelerate"}),
         ("nf4 shardable", {"Saving": "^yes$"}),
         ("serve torchao W8A8", {"Serving": "^no$"}),

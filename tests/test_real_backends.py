@@ -12,7 +12,7 @@ KNOWN = list(csv.DictReader(Path(__file__).with_name("data").joinpath("known_cel
 
 
 ELSEWHERE = {"base", "flat_params", "shardable", "accelerate", "prequantized", "inductor"}
-ELSEWHERE |= {"cuda_copies"}
+ELSEWHERE |= {"cuda_copies", "dora"}
 # One check in each further scenario; the whole of them is the full profile's job.
 FURTHER = [
     f"{recipe}/{scenario}/w*/backward"

@@ -27,6 +27,8 @@ class Scenario:
     only_order: str | None = None
     only_frozen: bool = False
     """It is for recipes that store frozen quantized weights."""
+    only_lora: bool = False
+    """It is for recipes that train adapters, the float control's included."""
     dtype: Literal["bfloat16"] | None = None
     """Of the float model, in place of the recipe's."""
     cpu_collectives: bool = False

@@ -115,6 +115,7 @@ class Setup:
     """Quantizes the model and adds adapters, in place of the kit's own calls."""
     after_loading: Callable[[nn.Module], None] = _leave
     prequantized: bool = False
+    dora: bool = False
     from_checkpoint: Callable[[nn.Module], nn.Module] | None = None
     """For a user's model that was saved quantized: gives it, in place of its float stand-in."""
     adjust_reference: Callable[[nn.Module], None] = _leave

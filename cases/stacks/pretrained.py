@@ -55,11 +55,13 @@ def load(
         model = reload(setup, model)
     if setup.library.trainable:
         return without_dropout(model)
-    adapters = peft.LoraConfig(r=lora.LORA_RANK, target_modules=sorted(targets))
+    adapters = peft.LoraConfig(
+        r=lora.LORA_RANK, target_modules=sorted(targets), use_dora=setup.dora
+    )
     adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     torch.manual_seed(seed)
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
+    for name, parameter in adapted.named_parameters():
+        if parameter.requires_grad and "magnitude" not in name:
             # Not the customary zeros, which would make half of the gradients zero in any case.
             parameter.data = setup.rounded(torch.randn(parameter.shape) * 0.05).to(parameter.device)
     return without_dropout(adapted)
