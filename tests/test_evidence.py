@@ -12,8 +12,8 @@ from qfsdp_matrix import Unsupported
 from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.results.signatures import normalize
 from qfsdp_matrix.runner import evidence
-from qfsdp_matrix.runner.crew import Crew
 from qfsdp_matrix.runner.messages import Reply, Stage
+from qfsdp_matrix.runner.rank_group import RankGroup
 from qfsdp_matrix.suite import SubjectError
 
 
@@ -81,11 +81,11 @@ def reply(rank, status, **flags):
 )
 def test_the_root_cause_outweighs_what_its_peers_saw(replies, status, rank, intact):
     (ours, host), (stop, _stopper) = multiprocessing.Pipe(), multiprocessing.Pipe()
-    crew = Crew([SimpleNamespace(connection=ours)], stop, timeout=5)
+    group = RankGroup([SimpleNamespace(connection=ours)], stop, timeout=5)
     for message in (Stage(0, "shard", True), Stage(1, "shard", True), *replies):
         host.send(message)
-    outcome = crew.begin(SimpleNamespace(ranks=2)).outcome
-    assert (outcome.status, outcome.rank, crew.intact) == (status, rank, intact)
+    outcome = group.begin(SimpleNamespace(ranks=2)).outcome
+    assert (outcome.status, outcome.rank, group.intact) == (status, rank, intact)
 
 
 def test_pythons_own_word_unsupported_is_no_refusal():

@@ -11,7 +11,7 @@ _Release = TypeVar("_Release")
 
 
 @dataclass(frozen=True)
-class Boundary(Generic[_Release]):
+class Change(Generic[_Release]):
     before: _Release
     """The last release that is known to have the oldest one's outcome."""
     skipped: Sequence[_Release]
@@ -26,7 +26,7 @@ def alike(one: Outcome, other: Outcome) -> bool:
 
 def first_change(
     releases: Sequence[_Release], unchanged: Callable[[_Release], bool | None]
-) -> Boundary[_Release]:
+) -> Change[_Release]:
     """Bisect between two ends that differ. `unchanged` gives None for a release it cannot test."""
     low, high = 0, len(releases) - 1
     skipped: set[int] = set()
@@ -39,4 +39,4 @@ def first_change(
             low = place
         else:
             high = place
-    return Boundary(releases[low], releases[low + 1 : high], releases[high])
+    return Change(releases[low], releases[low + 1 : high], releases[high])
