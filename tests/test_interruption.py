@@ -15,7 +15,7 @@ import pytest
 from product import PROGRAM, TOY, cells_in, run, statuses, toy
 from qfsdp_matrix.results import files
 
-CELLS = toy("sound"), toy("hangs"), toy("sound", "backward", "fsdp1/before/base")
+CELLS = toy("sound"), toy("hangs_if_watched"), toy("sound", "backward", "fsdp1/before/base")
 
 
 def wait_for(condition, seconds=120):
@@ -90,9 +90,9 @@ def test_resume_finishes_a_killed_run_unless_the_stack_changed(cli, tmp_path):
     assert json.loads(file.read_text()) == other
 
     file.write_text(saved)
-    run(tmp_path, "--resume", "--timeout", 6)
+    run(tmp_path, "--resume")
     assert files.load(tmp_path).complete
-    assert list(statuses(cells_in(tmp_path)).values()) == ["pass", "hang", "pass"]
+    assert list(statuses(cells_in(tmp_path)).values()) == ["pass"] * 3
     assert cells_in(tmp_path)[CELLS[0]] == first
 
 

@@ -1,7 +1,7 @@
 """Each scenario takes effect: what it promises is seen on real ranks, and is not seen in `base`."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -126,9 +126,15 @@ RUNS = [
 ]
 
 
+@cache
+def seen_in_base(fsdp, frozen):
+    return Seen([], fsdp, frozen)
+
+
 def takes_effect(combination, fsdp, folder):
     names = combination.split("+")
-    changed, base = (Seen(own, fsdp, frozen="shardable" in names) for own in (names, []))
+    frozen = "shardable" in names
+    changed, base = Seen(names, fsdp, frozen), seen_in_base(fsdp, frozen)
     for name in names:
         assert EFFECTS[name](changed), f"{name} has no effect"
         assert not EFFECTS[name](base), f"base shows {name}'s effect too"

@@ -375,6 +375,11 @@ def hangs(model, calibrate):
 
 
 @fault()
+def hangs_if_watched(model, calibrate):
+    return (hangs if "TOY_HANGING" in os.environ else quantize)(model, calibrate)
+
+
+@fault()
 def refuses(model, calibrate):
     if sharded():
         raise Unsupported("not under FSDP")

@@ -77,6 +77,13 @@ def global_names(code: str) -> list[str]:
     return sorted(set(read_in(symtable.symtable(code, "copied", "exec"))))
 
 
+@cache
+def _attributes(code: str, name: str) -> list[str]:
+    """Those that the code reads of a name."""
+    nodes = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Attribute))
+    return [node.attr for node in nodes if getattr(node.value, "id", None) == name]
+
+
 @dataclass
 class Copies:
     packages: tuple[str, ...] = ()
@@ -130,11 +137,7 @@ class Copies:
             home = read_module(f"{home.name}.{imported.name}")
             self._claim(imported.binds, "a copied module")
             self.modules.add(imported.binds)
-            names = [
-                node.attr
-                for node in ast.walk(ast.parse(reader))
-                if isinstance(node, ast.Attribute) and ast.unparse(node.value) == imported.binds
-            ]
+            names = _attributes(reader, imported.binds)
         elif imported.alias:
             raise ValueError(f"a script cannot rename {imported.name}, as {source.name} does")
         self._uses[source].append(home)
