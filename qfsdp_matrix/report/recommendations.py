@@ -65,7 +65,7 @@ def best(found: list[Assessment], wish: Wish, assessed: Assessed, plain_torch: b
     lead = "Silently wrong, as all that fit are. The least harmful" if found[0].faults else "Best"
     parts = [_plainly(lead, found[0], wish, assessed, plain_torch)]
     if found[1:]:
-        parts.append(f"--all lists {plural(len(found) - 1, 'more')}, and --like picks a format.")
+        parts.append(f"--all lists {len(found) - 1} more, and --like picks a format.")
     return printable("\n\n".join(parts))
 
 
