@@ -101,7 +101,8 @@ class _EarlyReport:
             self._looked_at, records = times, verdicts.read_ranks(self._folder)
             if sum(record["done"] for record in records) == records[0]["world"]:
                 self._is_printed = True
-                print(printable(text.report(_audit(self._folder, records, None))), flush=True)
+                report = printable(text.report(_audit(self._folder, records, None)))
+                print(f"\n{report}", flush=True)  # on a line of its own, below a progress bar
         except (OSError, ValueError) as error:  # nothing of ours may end the job
             self._is_printed = True
             print(f"qfsdp-matrix: no report until the job ends: {error}", file=sys.stderr)
