@@ -48,7 +48,7 @@ def timed(arguments: list[str], out: Path, variables: dict[str, str]) -> tuple[f
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("profiles", nargs="*", default=["default", "full"])
-    parser.add_argument("--against", default="bee9099")
+    parser.add_argument("--against", default="a9c7fc7")
     parser.add_argument("--part", default="1/17", help="of `full`")
     args = parser.parse_args()
     missed = False

@@ -365,9 +365,7 @@ def test_the_scenario_menu_has_words(page, url):
     page.goto(url)
     options = page.locator("#filter-scenario option").all_text_contents()
     assert "the same data on every rank" in options
-    assert [text for text in options if re.search(r"[a-z]_[a-z]|\+", text)] == [
-        "use_orig_params=False"
-    ]
+    assert [text for text in options if re.search(r"_(?!orig|params)|\+", text)] == []
 
 
 def test_the_best_trade_offs_are_named_and_lead_to_their_set_ups(page, url):

@@ -99,6 +99,11 @@ def test_qlora_on_fsdp2_gets_shardable_with_a_whole_script(cli):
     assert "fully_shard(" in first["code"]
 
 
+@pytest.mark.parametrize(("typed", "name"), [("NVIDIA", "modelopt"), ("ao", "torchao")])
+def test_a_library_may_have_another_name(cli, typed, name):
+    assert cli("recommend", "--for", "lora", "--backend", typed).startswith(f"Best: {name} ")
+
+
 def test_inference_gets_inference_code(cli):
     printed = cli("recommend", "--for", "inference", "--backend", "bitsandbytes")
     assert "generate(" in printed

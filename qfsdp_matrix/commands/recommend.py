@@ -67,9 +67,11 @@ def _among(
     def named(label: str, kind: str, typed: str, names: Collection[str]) -> str:
         if typed.strip() in names:
             return typed.strip()
-        question = questions.understand(typed, runs)
-        meant = {word.value or word.say for word in question.of_kind(kind)} & {*names}
-        if len(meant) != 1 or question.aside:
+        own = {s: w.value or w.say for s, w in words.spellings(runs).items() if w.kind == kind}
+        start = words.plain(typed)
+        begun = {name for spelling, name in own.items() if start and spelling.startswith(start)}
+        meant = ({own[start]} if start in own else begun) & {*names}
+        if len(meant) != 1:
             raise unknown(label, typed, sorted(names))
         return meant.pop()
 

@@ -39,7 +39,8 @@ class Changes:
             raise NotImplementedError(weights.problem())
         values[index] = value
         # At once where that is possible, or a whole model's new weights would pile up in memory.
-        if value is not DELETED and libraries.is_finished(value):
+        # peft's merge assigns the scales first, while the old weight is marked as not quantized.
+        if all(each is not DELETED and libraries.is_finished(each) for each in values):
             self._pack_again(values)
 
     def keep(self) -> None:

@@ -140,7 +140,7 @@ def is_finished(value: Any) -> bool:
     if any(tensor.requires_grad for tensor in objects.tensors(value)):
         return False
     if is_a(value, "bitsandbytes", "Params4bit"):
-        return value.quant_state is not None
+        return value.quant_state is not None and value.bnb_quantized
     return not (is_a(value, "bitsandbytes", "Int8Params") and value.is_floating_point())
 
 
