@@ -49,7 +49,7 @@ def _by_hand(setup, subject, code):
 
 
 def _with_accelerate(setup, subject, code):
-    from accelerate import Accelerator
+    from accelerate import Accelerator, PartialState
 
     from qfsdp_cases.stacks import accelerate_on_cpu, accelerated, reloading
 
@@ -64,7 +64,8 @@ def _with_accelerate(setup, subject, code):
     with mock.patch("torch.distributed.is_initialized", return_value=False):
         saved.save_pretrained(folder.name)
     names = {"name": folder.name, "calibrate": subject.calibrate}
-    with accelerated.launched(setup.load.args[0]), mock.patch("accelerate.Accelerator", on_a_cpu):
+    told = {"Accelerator": on_a_cpu, "PartialState": lambda: PartialState(cpu=True)}
+    with accelerated.launched(setup.load.args[0]), mock.patch.multiple("accelerate", **told):
         exec(code, names)
     subject.model = names["model"]
     accelerated.prove_fsdp(subject.model, names["accelerator"], setup.sharding.fsdp)
