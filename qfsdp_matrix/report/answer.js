@@ -132,7 +132,7 @@ function answerView() {
   const wantsCells = !error && (!isAnswered || asked("q").includes("/") || values("check").length > 0);
   return [
     h("h1", null, "What works under FSDP?"), purposeChoice(purpose), lead,
-    h("div", { class: "filters" }, searchBox("QLoRA FSDP2, or an error"), backendChoice("Library"),
+    h("div", { class: "filters" }, searchBox("QLoRA, or an error"), backendChoice("Library"),
       choice("FSDP", "fsdp", [["", "any"], ...distinct(all, (each) => each.fsdp).sort().map((name) => [name, name.toUpperCase()])], generations[1] ? "" : generations[0]),
       scenarios.length > 0 && choice("Scenario", "scenario", [...several, ...scenarioOptions(scenarios)], chosen[1] ? "" : chosen[0])),
     error ?? understanding(), isAnswered && note, lists,
