@@ -12,7 +12,7 @@ from qfsdp_matrix.results.ids import Case
 _FOUR_BITS = ("load_in_4bit=True", "bnb_4bit_compute_dtype=torch.bfloat16")
 _NF4 = (*_FOUR_BITS, 'bnb_4bit_quant_type="nf4"')
 _DOUBLE, _STORAGE = "bnb_4bit_use_double_quant=True", "bnb_4bit_quant_storage=torch.bfloat16"
-# The arguments of each recipe's quantization config. Trainer refuses torchao's other formats.
+# Each recipe's config arguments. torchao's intx is left out: Trainer refuses it.
 ARGUMENTS = {
     "bitsandbytes/nf4": _NF4,
     "bitsandbytes/nf4_double_quant": (*_NF4, _DOUBLE),
