@@ -42,7 +42,7 @@ class Neighbours:
         self._sound: dict[str | None, list[Assessment]] = defaultdict(list)
         self._setups: dict[Case, dict[Case, Assessment]] = defaultdict(dict)
         for each in works.assess(results).values() if assessments is None else assessments:
-            self._setups[works.in_scenario(each.case, "")][works.key(each.case)] = each
+            self._setups[works.setup(each.case)][works.key(each.case)] = each
             if each.case.backend != self._roles.control and not each.silent:
                 self._sound[each.case.scenario].append(each)
         self._ops = [c for c in results.cells if c.fsdp is None and c.status == "pass"]
@@ -58,7 +58,7 @@ class Neighbours:
             near = (each for scenario in scenarios for each in self._sound[scenario])
             fit = (each for each in near if _same_kind(self._claims_of(origin), each.claims))
             ranked = sorted(fit, key=lambda a: (distance(origin, a.case), a.case.id))
-            cured = works.cured(origin, self._setups[works.in_scenario(origin, "")])
+            cured = works.cured(origin, self._setups[works.setup(origin)])
             self._ranked[key] = [cured, *ranked] if cured and not cured.faults else ranked
         needed = list(uses)
         return (each for each in self._ranked[key] if all(map(each.works_for, needed)))

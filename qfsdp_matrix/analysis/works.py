@@ -152,6 +152,11 @@ def key(case: Case) -> Case:
     return replace(case, world_size=None)
 
 
+def setup(case: Case) -> Case:
+    """What all of its scenarios and world sizes share."""
+    return Case(case.backend, case.recipe, case.fsdp, case.order)
+
+
 def with_cure(case: Case, roles: Roles) -> Case:
     """The key of the same set-up, with the cure added."""
     names = {*case.scenarios, roles.cure} - {roles.scenario}
@@ -168,10 +173,8 @@ def cured(case: Case, every: dict[Case, Assessment]) -> Assessment | None:
     wanted = with_cure(case, roles)
     if wanted in every:
         return every[wanted]
-    setup = wanted.backend, wanted.recipe, wanted.fsdp, wanted.order
-    alike = (
-        other for other in every if (other.backend, other.recipe, other.fsdp, other.order) == setup
-    )
+    own = setup(case)
+    alike = (other for other in every if setup(other) == own)
     wider = [other for other in alike if {*other.scenarios} >= {*wanted.scenarios}]
     return every[min(wider, key=lambda other: len(other.scenarios))] if wider else None
 
@@ -186,7 +189,7 @@ def assess(results: Results) -> dict[Case, Assessment]:
                 cell
             )
             if cell.status == "wrong":
-                wrong[Case(cell.backend, cell.recipe, cell.fsdp, cell.order)].append(cell)
+                wrong[setup(cell.case)].append(cell)
     said = claims(results)
     return {
         case: Assessment(
@@ -194,7 +197,7 @@ def assess(results: Results) -> dict[Case, Assessment]:
             cells,
             said[f"{case.backend}/{case.recipe}"],
             results.run.roles,
-            wrong[replace(case, scenario=None)],
+            wrong[setup(case)],
         )
         for case, cells in groups.items()
     }

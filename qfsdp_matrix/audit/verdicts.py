@@ -105,9 +105,11 @@ def _sharded(seen: list[Record]) -> Record:
     figures = {"bytes_held": held, "bytes_share": share}
     holds = f"a rank holds {_readable(held)}, and its share is {_readable(share)}"
     for model, size in sizes if world > 1 else ():
-        for part, total, what in ("whole", "model", "model"), ("whole_codes", "codes", "quantized"):
+        for part, total, what in (
+            ("whole", "model", "the model's bytes"),
+            ("whole_codes", "codes", "the quantized weights"),
+        ):
             if size[part] > size[total] / 2 and size[total] > size["model"] / 100:
-                what = "the model's bytes" if what == "model" else "the quantized weights"
                 reason = (
                     f"{size[part] / size[total]:.0%} of {what} are whole on every rank: {holds}"
                 )

@@ -64,10 +64,12 @@ def _names(runs: list[Results]) -> tuple[set[str], set[str]]:
 def _among(
     args: argparse.Namespace, runs: list[Results], backends: set[str], scenarios: set[str]
 ) -> Wish:
+    spellings = words.spellings(runs)
+
     def named(label: str, kind: str, typed: str, names: Collection[str]) -> str:
         if typed.strip() in names:
             return typed.strip()
-        own = {s: w.value or w.say for s, w in words.spellings(runs).items() if w.kind == kind}
+        own = {s: w.value or w.say for s, w in spellings.items() if w.kind == kind}
         start = words.plain(typed)
         begun = {name for spelling, name in own.items() if start and spelling.startswith(start)}
         meant = ({own[start]} if start in own else begun) & {*names}

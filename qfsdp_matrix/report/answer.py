@@ -1,8 +1,5 @@
 """The answer to a question, on one screen."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-
 from qfsdp_matrix.analysis import words, works
 from qfsdp_matrix.analysis.questions import Question
 from qfsdp_matrix.analysis.works import Assessment
@@ -36,7 +33,7 @@ def without_a_verdict(question: Question) -> str:
 
 def fitting(question: Question, every: dict[Case, Assessment]) -> list[Trials]:
     """Each set-up that fits, in the scenarios asked about. The one to answer for is first."""
-    ran = {replace(case, scenario=None): each for case, each in every.items()}
+    ran = {works.setup(case): each for case, each in every.items()}
     found = []
     for recipe in question.recipes:
         backend, _, name = recipe.partition("/")
@@ -97,11 +94,11 @@ def text(
     where = words.listed([words.for_scenario(scenario) for scenario in main], "or")
     heading = f"{verdicts.name(first.case)}, with {'shardable and ' * first.is_cured}{where}"
     source = verdicts.source(first, run)
-    parts = [labelled([("", heading), *rows]), *_others(found, every), labelled([("", source)])]
-    return "\n\n".join(parts)
+    parts = [labelled([("", heading), *rows]), _others(found, every), labelled([("", source)])]
+    return "\n\n".join(filter(None, parts))
 
 
-def _others(found: list[Trials], every: dict[Case, Assessment]) -> Iterator[str]:
+def _others(found: list[Trials], every: dict[Case, Assessment]) -> str:
     """The same under the other generation, and then the first of each library."""
     main = verdicts.first_of(found[0]).case
     rest = {verdicts.first_of(t).case: t for t in found[1:] if not _is_control(t)}
@@ -110,7 +107,7 @@ def _others(found: list[Trials], every: dict[Case, Assessment]) -> Iterator[str]
     firsts = {case.backend: case for case in reversed(alike)}.values()
     shown = [*twins, *sorted(alike, key=lambda case: case not in firsts)][:_MOST_OTHERS]
     if not shown:
-        return
+        return ""
     lines = ["Others that fit, for loading / training / saving:"]
     for case in shown:
         name = f"under {(case.fsdp or '').upper()}" if case in twins else words.for_recipe(case)
@@ -123,7 +120,7 @@ def _others(found: list[Trials], every: dict[Case, Assessment]) -> Iterator[str]
     lines += [f"  {'; '.join(marks)}"] * bool(marks)
     if more := len(twins) + len(alike) - len(shown):
         lines.append(f"  And {plural(more, 'more format')}: name one, or add --all.")
-    yield "\n".join(lines)
+    return "\n".join(lines)
 
 
 def _briefly(trials: Trials) -> str:

@@ -77,9 +77,9 @@ def rows(trials: Trials, purposes: list[str]) -> list[Row]:
     unsure = [a.cell for use in first if (a := worst(trials, use)).cell]
     if not (reasons := failed or unsure):
         return found
-    others = dict.fromkeys(why(cell) for cell in failed if cell.status == "wrong")
-    found.append(("Why", why(reasons[0])))
-    return found + [("And", text) for text in others if text != why(reasons[0])]
+    silent = [cell for cell in failed if cell.status == "wrong"]
+    main, *others = dict.fromkeys(map(why, [reasons[0], *silent]))
+    return [*found, ("Why", main), *(("And", text) for text in others)]
 
 
 def _in_each(by_scenario: dict[str, Answer]) -> str:
@@ -100,10 +100,10 @@ def why(cell: Cell) -> str:
 def cured(trials: Trials, every: dict[Case, Assessment]) -> Trials:
     """With the cure, where that ran in the same scenario. The plain one stands in if none did."""
     first = first_of(trials)
-    plain = works.in_scenario(first.case, first.roles.scenario)
-    found = {s: works.cured(works.in_scenario(plain, s), every) for s in trials}
+    plain = first.roles.scenario
+    found = {s: works.cured(works.in_scenario(first.case, s), every) for s in trials}
     if not any(found.values()):
-        found[first.roles.scenario] = works.cured(plain, every)
+        found[plain] = works.cured(works.in_scenario(first.case, plain), every)
     return found
 
 
