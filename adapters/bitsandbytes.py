@@ -1,12 +1,13 @@
 """bitsandbytes: swap each Linear for its own, load the weights, and move it to the device."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from qfsdp_matrix import Adapter, Calibrate, Recipe, Unsupported
+from qfsdp_matrix import Adapter, Calibrate, Recipe
 
 # The magnitude above which an input's column is computed in float. 0 turns that off.
 THRESHOLDS = {"int8": 0.0, "int8_outliers": 6.0}
@@ -17,14 +18,15 @@ FOUR_BITS = {
     "nf4_double_quant": ("nf4", True, "uint8"),
     "fp4": ("fp4", False, "uint8"),
     "qlora": ("nf4", True, "bfloat16"),
+    "nf4_experts": ("nf4", False, "uint8"),
 }
 
 
-def _quantized(linear: nn.Linear, recipe: Recipe) -> nn.Module:
+def _empty_layer(recipe: Recipe, *shape: Any) -> nn.Module:
+    """Takes Linear's arguments. It is frozen, as the layer that it replaces was."""
     import bitsandbytes as bnb
 
     dtype = getattr(torch, recipe.dtype)
-    shape = linear.in_features, linear.out_features, linear.bias is not None
     layer: nn.Linear
     if recipe.name in THRESHOLDS:
         threshold = THRESHOLDS[recipe.name]
@@ -40,9 +42,22 @@ def _quantized(linear: nn.Linear, recipe: Recipe) -> nn.Module:
         )
     for parameter in layer.parameters():
         parameter.data = parameter.data.to(dtype)
+    return layer.requires_grad_(False)
+
+
+def _quantized(linear: nn.Linear, recipe: Recipe) -> nn.Module:
+    layer = _empty_layer(recipe, linear.in_features, linear.out_features, linear.bias is not None)
     layer.load_state_dict(linear.state_dict())
-    # The move is what quantizes. The layer it replaces was frozen.
-    return layer.to(linear.weight.device).requires_grad_(False)
+    return layer.to(linear.weight.device).requires_grad_(False)  # the move is what quantizes
+
+
+def _quantize_experts(model: nn.Module) -> nn.Module:
+    from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+    for name in [name for name, weight in model.named_parameters() if weight.ndim == 3]:
+        owner, _, attribute = name.rpartition(".")
+        replace_parameter_4bit(model.get_submodule(owner), attribute, quant_type="nf4")
+    return model
 
 
 class Bitsandbytes(Adapter):
@@ -63,14 +78,16 @@ class Bitsandbytes(Adapter):
             weight="float",
             optimizer_state=True,
         ),
+        Recipe("nf4_experts", weight="packed", fused_experts=True),
     )
 
     def quantize_before_shard(
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
     ) -> nn.Module:
-
         if recipe.optimizer_state:
             return model
+        if recipe.fused_experts and hasattr(model, "config"):  # transformers did the Linear layers
+            return _quantize_experts(model)
         if isinstance(model, nn.Linear):
             return _quantized(model, recipe)
         for name, child in model.named_children():
@@ -80,12 +97,21 @@ class Bitsandbytes(Adapter):
     def quantize_after_shard(
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
     ) -> nn.Module:
+        from bitsandbytes.nn.parametrize import replace_parameter_4bit
+        from bitsandbytes.utils import replace_linear
+
         if recipe.optimizer_state:
             return model
-        raise Unsupported(
-            "bitsandbytes quantizes whole weights as they are loaded, and documents no way to"
-            " quantize a sharded model"
-        )
+        kind, double, storage = FOUR_BITS.get(recipe.name, ("", False, ""))
+        if storage == "uint8":  # this call has no other
+            for layer in [layer for layer in model.modules() if isinstance(layer, nn.Linear)]:
+                replace_parameter_4bit(layer, "weight", compress_statistics=double, quant_type=kind)
+            return model
+        # Not `copy_weights`, which gives the new layer a float weight that it never quantizes.
+        state, device = model.state_dict(), next(model.parameters()).device
+        replace_linear(model, partial(_empty_layer, recipe))
+        model.load_state_dict(state)
+        return model.to(device)
 
     def quantization_config(self, recipe: Recipe) -> Any:
         if recipe.optimizer_state:

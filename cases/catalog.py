@@ -35,18 +35,24 @@ def _needs(check: Check) -> Needs:
 def _op_needs(name: str, check: Check) -> Needs:
     weights = ("tensor",) if name == DISPATCH else ("tensor", "packed")
     grouped = check.launches(1) != (1,)
-    return Needs(check.launches, grouped, applies=lambda recipe: recipe.weight in weights)
+    return Needs(
+        check.launches,
+        grouped,
+        applies=lambda recipe: recipe.weight in weights and not recipe.fused_experts,
+    )
 
 
 def _refuse_conflicts(names: Sequence[str]) -> None:
-    if accelerate.NAME in names:
-        if others := sorted({*names} - {accelerate.NAME, *accelerate.COMBINES_WITH}):
+    if framework := accelerate.framework(names):
+        if others := sorted({*names} - {framework, *accelerate.COMBINES_WITH}):
             raise UsageError(
-                f"the scenarios accelerate and {others[0]} cannot combine:"
-                f" accelerate takes {', '.join(accelerate.COMBINES_WITH)}"
+                f"the scenarios {framework} and {others[0]} cannot combine:"
+                f" {framework} takes {', '.join(accelerate.COMBINES_WITH)}"
             )
     elif alone := [name for name in names if name in accelerate.NEED_IT]:
-        raise UsageError(f"{alone[0]} goes through transformers: use accelerate+{alone[0]}")
+        raise UsageError(
+            f"{alone[0]} goes through transformers: use accelerate+{alone[0]} or {alone[0]}+trainer"
+        )
     for a, b in combinations(names, 2):
         if both := [thing for thing in SCENARIOS[a].sets if thing in SCENARIOS[b].sets]:
             raise UsageError(f"the scenarios {a} and {b} cannot combine: both set {both[0]}")
@@ -54,11 +60,13 @@ def _refuse_conflicts(names: Sequence[str]) -> None:
 
 def _placement(names: Sequence[str]) -> Placement:
     _refuse_conflicts(names)
-    parts, accelerated = [SCENARIOS[name] for name in names], accelerate.NAME in names
+    parts, accelerated = [SCENARIOS[name] for name in names], bool(accelerate.framework(names))
 
     def applies(case: Case, recipe: Recipe, own: ModelSpec | None) -> bool:
         stores = recipe.quantizes and not recipe.trainable and recipe.weight != "float"
         if own and not own_model.takes(own, case, accelerated):
+            return False
+        if recipe.fused_experts and "fused_experts" not in names:
             return False
         return all(
             part.only_fsdp in (None, case.fsdp)
@@ -78,18 +86,19 @@ def _placement(names: Sequence[str]) -> Placement:
         cpu_workaround="; ".join(workarounds),
     )
     if not accelerated:
-        return placement
-    return replace(
-        placement,
-        packages=accelerate.PACKAGES,
-        modules=(f"{__package__}.stacks.accelerated", "transformers.models.llama.modeling_llama"),
+        return replace(placement, left_out=("export",))
+    modules = (
+        f"{__package__}.stacks.{'trainer' if accelerate.TRAINER in names else 'accelerated'}",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.qwen3_moe.modeling_qwen3_moe",
     )
+    return replace(placement, packages=accelerate.PACKAGES, modules=modules)
 
 
 def _whose_on_any_machine(case: Case, control: Outcome) -> str | None:
     if re.search("uniform (original parameter )?dtype", control.message):
         return "torch"  # both generations refuse several float dtypes in one unit
-    if accelerate.NAME in case.scenarios and control.cause == resume.NOT_LOADED:
+    if accelerate.framework(case.scenarios) and control.cause == resume.NOT_LOADED:
         return "peft"  # it goes by the names of the parameters
     if (
         "dora" in case.scenarios
@@ -110,7 +119,7 @@ CATALOG = Suite(
     roles=Roles(control="control", scenario="base", cure="shardable", framework=accelerate.NAME),
     scenarios=tuple(SCENARIOS),
     profile=scenarios_of,
-    packages={accelerate.NAME: accelerate.PACKAGES},
+    packages=dict.fromkeys((accelerate.NAME, accelerate.TRAINER), accelerate.PACKAGES),
     placement=_placement,
     checks={name: _needs(check) for name, check in CHECKS.items()},
     ops={name: _op_needs(name, check) for name, check in OP_CHECKS.items()},

@@ -42,5 +42,6 @@ def library(adapter: Adapter, recipe: Recipe, fsdp: str | None) -> Library:
         dtype=getattr(torch, recipe.dtype),
         packed=recipe.weight == "packed",
         experts=recipe.experts,
+        fused_experts=recipe.fused_experts,
         optimizer_state=recipe.optimizer_state,
     )

@@ -3,9 +3,10 @@
 from fnmatch import fnmatchcase
 
 from .scenarios import SCENARIOS
+from .stacks import accelerate_scenario
 
 _DEFAULT = ("base", "shardable")
-_NOT_FOR_EACH = ("accelerate", "prequantized", "dora", "inductor", "cuda_copies")
+_NOT_FOR_EACH = (*accelerate_scenario.SCENARIOS, "inductor", "cuda_copies")
 _EACH = tuple(name for name in SCENARIOS if name not in _NOT_FOR_EACH)
 
 # To keep `full` within an hour, it runs these recipes only in the default profile's scenarios,
@@ -19,6 +20,8 @@ _NARROW = (
 _POPULAR = "bitsandbytes/qlora bitsandbytes/int8_outliers bitsandbytes/nf4 torchao/int8_weight_only"
 _WITH_DORA = "bitsandbytes/nf4 torchao/int8_weight_only"
 _IN_16_BIT_FLOATS = "bitsandbytes/qlora bitsandbytes/nf4_bf16_storage"
+_WITH_EXPERTS = "bitsandbytes/nf4 bitsandbytes/nf4_experts"
+_WITH_TRAINER = "bitsandbytes/qlora bitsandbytes/nf4 torchao/int8_weight_only"
 _ADDED = {
     "mixed_bf16": "bitsandbytes/qlora torchao/float8_rowwise_training",
     "mixed_fp16": "bitsandbytes/qlora",
@@ -29,6 +32,12 @@ _ADDED = {
     "accelerate+dora": f"{_WITH_DORA} control/float_lora",
     "accelerate+dora+shardable": _WITH_DORA,
     "accelerate+dora+flat_params+shardable": "bitsandbytes/nf4",
+    "accelerate+fused_experts": f"{_WITH_EXPERTS} control/*",
+    "accelerate+fused_experts+shardable": _WITH_EXPERTS,
+    "trainer": f"{_WITH_TRAINER} control/*",
+    "shardable+trainer": _WITH_TRAINER,
+    "dora+shardable+trainer": "bitsandbytes/nf4",
+    "fused_experts+shardable+trainer": "bitsandbytes/nf4_experts",
     "accelerate+mixed_dtypes": "bitsandbytes/qlora control/float_lora",
     "accelerate+prequantized": "bitsandbytes/qlora",
     "accelerate+rank0_load": "bitsandbytes/qlora",

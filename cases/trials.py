@@ -113,7 +113,8 @@ class KitTrial:
         setup, case = self._plain, self._job.case
         if self._job.model and not case.is_op:
             with setup.under_test():
-                setup = own_model.modify(setup, self._job.model, accelerate.NAME in case.scenarios)
+                accelerated = bool(accelerate.framework(case.scenarios))
+                setup = own_model.modify(setup, self._job.model, accelerated)
         return scenarios.apply(case.scenarios, setup)
 
     def _expect(self, check: Check) -> _Reference:

@@ -47,6 +47,11 @@ class Recipe:
     """On older GPUs and on the CPU the adapter emulates the kernels, and the cells say so."""
     nvcc_below: tuple[int, int] | None = None
     """On older GPUs the library compiles its kernels as it runs."""
+    fused_experts: bool = False
+    """It is for transformers' fused experts, and runs only in the scenario of that name.
+
+    Once `quantization_config` has loaded the model, `quantize_before_shard` is called on it too.
+    """
 
 
 class Adapter(ABC):

@@ -72,6 +72,8 @@ class Placement:
     """Even on GPUs, the process group must carry tensors that are on the CPU."""
     cpu_workaround: str = ""
     """What is done to make it run on a CPU. Its cells record that."""
+    left_out: tuple[str, ...] = ()
+    """Checks that mean nothing in it."""
 
 
 class SubjectError(Exception):

@@ -6,6 +6,7 @@ import re
 import tempfile
 import traceback
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -49,9 +50,15 @@ def _by_hand(setup, subject, code):
 
 
 def _with_accelerate(setup, subject, code):
+    import transformers
     from accelerate import Accelerator, PartialState
 
-    from qfsdp_cases.stacks import accelerate_on_cpu, accelerated, reloading
+    from qfsdp_cases.stacks import accelerate_on_cpu, accelerated, reloading, trainer
+
+    class OnlyPrepares(trainer.CheckedTrainer):
+        def train(self):
+            self._prepare_for_training(1, None, resume_from_checkpoint=None)
+            names.update(model=self.model, accelerator=self.accelerator)
 
     def on_a_cpu(**options):
         accelerator = Accelerator(**options)
@@ -63,9 +70,14 @@ def _with_accelerate(setup, subject, code):
         saved = reloading.reload(setup, saved, quantization_config=setup.library.config())
     with mock.patch("torch.distributed.is_initialized", return_value=False):
         saved.save_pretrained(folder.name)
-    names = {"name": folder.name, "calibrate": subject.calibrate}
+    names = {"name": folder.name, "calibrate": subject.calibrate, "dataset": None}
     told = {"Accelerator": on_a_cpu, "PartialState": lambda: PartialState(cpu=True)}
-    with accelerated.launched(setup.load.args[0]), mock.patch.multiple("accelerate", **told):
+    arguments = partial(transformers.TrainingArguments, folder.name, use_cpu=True)
+    with (
+        accelerated.launched(setup.load.args[0]),
+        mock.patch.multiple("accelerate", **told),
+        mock.patch.multiple("transformers", Trainer=OnlyPrepares, TrainingArguments=arguments),
+    ):
         exec(code, names)
     subject.model = names["model"]
     accelerated.prove_fsdp(subject.model, names["accelerator"], setup.sharding.fsdp)

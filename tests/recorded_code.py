@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from qfsdp_cases.repro.scripts import COMPARED
+from qfsdp_cases.stacks.accelerate_scenario import framework
 from qfsdp_matrix.analysis.findings import findings
 from qfsdp_matrix.commands.generated_code import add_code
 from qfsdp_matrix.planning.matrix import Matrix
@@ -99,10 +100,10 @@ def serve():
     adapter = locators.load(plugins.installed()[backend].locator)()
     adapter.preload("cpu")
     cases = {name: ids.parse(f"{name}/forward")[0] for name in snippets}
-    if any("accelerate" in case.scenarios for case in cases.values()):
+    if any(framework(case.scenarios) for case in cases.values()):
         import transformers.models.llama.modeling_llama  # noqa: F401
 
-        import qfsdp_cases.stacks.accelerated  # noqa: F401
+        import qfsdp_cases.stacks.trainer  # noqa: F401
     print(
         json.dumps({name: pasting.problem(cases[name], adapter, snippets[name]) for name in cases})
     )
@@ -150,7 +151,7 @@ def _jobs(results, matrix, passes, wanted):
     written = {matrix.snippet(ids.parse(f"{case}/forward")[0]): case for case in simplest_last}
     for code, case in written.items():
         if wanted(_stamped(case, code)):
-            groups[case.partition("/")[0], "accelerate" in case][case] = code
+            groups[case.partition("/")[0], "accelerate" in case or "trainer" in case][case] = code
     for (backend, _), own in groups.items():
         yield partial(snippets, backend, own)
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from . import models, tensors
-from .data import derive_seed
+from .data import derive_seed, seed_torch
 from .library import Quantize
 from .lora import add_lora
 from .setups import Setup
@@ -18,7 +18,7 @@ from .verdict import distance
 
 def _given(setup: Setup, other_weights: bool) -> Subject:
     """The model as the library is given it, with the batches of every rank."""
-    torch.manual_seed(derive_seed(setup.seed, other_weights))
+    seed_torch(derive_seed(setup.seed, other_weights))
     with setup.under_test():
         model = setup.model.build()
     if other_weights:
@@ -75,7 +75,7 @@ def reference(setup: Setup, quantize: bool = True) -> Subject:
     if setup.param_dtype and setup.sharding.order == "after":
         subject.dtype, subject.cast = setup.dtype, shapes
     with setup.under_test("reference", shared=True):
-        torch.manual_seed(setup.seed)
+        seed_torch(setup.seed)
         _load(setup, subject, False, not setup.stand_in and quantize, None)
         setup.adjust_reference(subject.model)
     if setup.param_dtype:
@@ -138,7 +138,7 @@ def sharded(
     first = setup.sharding.order == "before" and quantize
 
     with setup.under_test("quantize", standard):
-        torch.manual_seed(seed)
+        seed_torch(seed)
         _load(setup, subject, other, first, using)
     if loading and first and setup.process.rank == 0:
         subject.model = setup.process.loaded.pop()
@@ -155,7 +155,7 @@ def sharded(
             step(subject)
     if setup.sharding.order == "after" and quantize:
         with setup.under_test("quantize", standard):
-            torch.manual_seed(seed)
+            seed_torch(seed)
             subject.model = (using or setup.library.quantize_sharded)(
                 subject.model, subject.calibrate
             )

@@ -13,6 +13,13 @@ def derive_seed(*key: object) -> int:
     return zlib.crc32(repr(key).encode())
 
 
+def seed_torch(seed: int) -> None:
+    """As `torch.manual_seed`, which also formats the stack for each kind of device not in use."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
 def generator(key: tuple[object, ...]) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*key))
 

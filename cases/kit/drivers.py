@@ -38,7 +38,9 @@ class Driver:
         """A context for one forward and backward. Without `sync`, only the last one reduces."""
         return nullcontext() if sync or number == count - 1 else _no_sync(model)
 
-    def backward(self, output: Tensor, gradient: Tensor) -> None:
+    def backward(self, model: nn.Module, forward: Callable[[], tuple[Tensor, Tensor]]) -> None:
+        """`forward` runs the model, and returns its output with that output's gradient."""
+        output, gradient = forward()
         output.backward(gradient)
 
     def clip(self, model: nn.Module, parameters: list[Any], limit: float) -> Any:
@@ -54,6 +56,10 @@ class Driver:
         state = states.get_model_state_dict(model)
         dcp.load(state, checkpoint_id=folder)
         states.set_model_state_dict(model, state)
+
+    def save_pretrained(self, model: Any, folder: Path) -> None:
+        """For a transformers model. Of a peft model it saves the adapters."""
+        model.save_pretrained(folder, is_main_process=torch.distributed.get_rank() == 0)
 
     def save_run(
         self, model: nn.Module, optimizer: Any, folder: Path, only: Collection[str] | None

@@ -34,4 +34,5 @@ class Library:
     packed: bool = False
     """The weight is opaque bytes."""
     experts: bool = False
+    fused_experts: bool = False
     optimizer_state: bool = False

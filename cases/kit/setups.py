@@ -71,6 +71,14 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Export:
+    """How a stack writes a model to a folder, and reads it again as one of a given class."""
+
+    save: Callable[["Setup", Subject, Path], None]
+    load: Callable[["Setup", type, Path], nn.Module]
+
+
+@dataclass(frozen=True)
 class Sharding:
     """How the model under test is sharded. See `Setup.for_reference` for what a reference sees."""
 
@@ -95,6 +103,9 @@ class Sharding:
     """For FSDP1. Takes the model and its units."""
     full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict
     full_state_on_rank0_only: bool = False
+    export: Export | None = None
+    save_base: Callable[["Setup", Subject, Path], None] | None = None
+    """Exports the quantized model under the adapters, in place of the stack's own call."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +127,7 @@ class Setup:
     after_loading: Callable[[nn.Module], None] = _leave
     prequantized: bool = False
     dora: bool = False
+    fused_experts: bool = False
     from_checkpoint: Callable[[nn.Module], nn.Module] | None = None
     """For a user's model that was saved quantized: gives it, in place of its float stand-in."""
     adjust_reference: Callable[[nn.Module], None] = _leave

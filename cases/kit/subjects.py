@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -91,8 +92,7 @@ class Subject:
             key = (index, micro) if micro else index
             with self.driver.micro_batch(self.model, micro, micro_batches, sync):
                 batch = self.input(source, key)
-                output = self.call(batch.requires_grad_(batch.is_floating_point()))
-                self.driver.backward(output, data.output_gradient(self.seed, source, key, output))
+                self.driver.backward(self.model, partial(self._with_gradient, batch, source, key))
             inputs[source] = None if batch.grad is None else batch.grad.cpu()
             for parameter in self.model.parameters() if self.is_reference else ():
                 if (gradient := parameter.grad) is not None:
@@ -107,6 +107,10 @@ class Subject:
         """By their names in the float model, with each name of a tied one."""
         named = self.model.named_parameters(remove_duplicate=False)
         return {clean_name(name): parameter for name, parameter in named}
+
+    def _with_gradient(self, batch: Tensor, source: int, index: object) -> tuple[Tensor, Tensor]:
+        output = self.call(batch.requires_grad_(batch.is_floating_point()))
+        return output, data.output_gradient(self.seed, source, index, output)
 
     def _forward(self, model: nn.Module, batch: Tensor) -> Any:
         if self.cast is None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 
 from . import building, tensors, weights
+from .data import seed_torch
 from .drivers import tune
 from .library import torch_optimizer
 from .setups import Setup
@@ -63,7 +64,7 @@ def lead(setup: Setup, subject: Subject, plans: Sequence[StepPlan]) -> list[Step
     """The reference's steps."""
     steps = list(_train(setup, subject, plans, None))
     after = _random_state(setup.process.device)
-    torch.manual_seed(0)
+    seed_torch(0)
     if setup.library.optimizer_state or not torch.equal(after, _random_state(setup.process.device)):
         if setup.library.optimizer_state:
             # A shard's state is rounded in other blocks, so the measure is what rounding costs.
@@ -145,7 +146,7 @@ def _train(
     optimizers: dict[str, Any] = {}
     # Users make the optimizer before the first forward, from the parameters as they are then.
     trainable = [p for p in subject.model.parameters() if p.requires_grad]
-    torch.manual_seed(seed)
+    seed_torch(seed)
     last: dict[str, Tensor] = {}
     for number, plan in enumerate(plans):
         led = guide[number] if guide else None

@@ -13,6 +13,7 @@ from qfsdp_matrix import Adapter, Recipe
 from qfsdp_matrix.suite import Case
 
 from .. import scenarios
+from ..stacks import accelerate_scenario
 from . import imports
 from .copying import Copies, Module, global_names, read_module
 
@@ -65,6 +66,7 @@ def facts(case: Case, adapter: Adapter, recipe: Recipe) -> dict[str, Any]:
     known = {
         "case": case,
         "scenarios": case.scenarios,
+        "framework": accelerate_scenario.framework(case.scenarios),
         "adapter": adapter,
         "adapter_class": type(adapter).__name__,
         "adapter_module": inspect.getmodule(type(adapter)),

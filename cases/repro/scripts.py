@@ -26,7 +26,7 @@ _RAISED = ("error", "crash", "hang")
 
 def _facts(case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int) -> dict[str, Any]:
     needs = [*adapter.packages, *recipe.packages]
-    if accelerate.NAME in case.scenarios:
+    if accelerate.framework(case.scenarios):
         needs += accelerate.PACKAGES
     launches = (OP_CHECKS if case.is_op else CHECKS)[check].launches(case.world_size or 1)
     promise = f"{check} keeps the weight's type, and gives what it does on the dequantized weight"

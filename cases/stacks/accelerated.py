@@ -20,7 +20,7 @@ from ..kit import models, scenarios
 from ..kit.drivers import Driver
 from ..kit.setups import HarnessFault, Setup
 from ..kit.subjects import Subject
-from . import accelerate_on_cpu, pretrained
+from . import accelerate_on_cpu, exporting, pretrained
 
 
 @dataclass
@@ -38,10 +38,12 @@ class AccelerateDriver(Driver):
         self.accelerator.step = number
         return self.accelerator.accumulate(model)
 
-    def backward(self, output: Tensor, gradient: Tensor) -> None:
+    def loss(self, output: Tensor, gradient: Tensor) -> Any:
         # accelerate takes the mean of the micro-batches, and the reference their sum.
-        count = self.accelerator.gradient_accumulation_steps
-        self.accelerator.backward((output * gradient).sum() * count)
+        return (output * gradient).sum() * self.accelerator.gradient_accumulation_steps
+
+    def backward(self, model: nn.Module, forward: Callable[[], tuple[Tensor, Tensor]]) -> None:
+        self.accelerator.backward(self.loss(*forward()))
 
     def clip(self, model: nn.Module, parameters: list[Any], limit: float) -> Any:
         return self.accelerator.clip_grad_norm_(model.parameters(), limit)
@@ -52,6 +54,13 @@ class AccelerateDriver(Driver):
 
     def load_model(self, model: nn.Module, folder: Path) -> None:
         self.accelerator.load_state(str(folder))
+
+    def save_pretrained(self, model: Any, folder: Path) -> None:
+        self.accelerator.unwrap_model(model).save_pretrained(
+            folder,
+            is_main_process=self.accelerator.is_main_process,
+            state_dict=self.accelerator.get_state_dict(model),
+        )
 
     def save_run(
         self, model: nn.Module, optimizer: Any, folder: Path, only: Collection[str] | None
@@ -117,34 +126,34 @@ def fsdp_plugin(asked: Setup, setup: Setup, model: nn.Module) -> Any:
     )
 
 
-def precision(setup: Setup) -> str:
-    return "bf16" if setup.param_dtype else "no"
+def _prepare(asked: Setup, setup: Setup, subject: Subject) -> AccelerateDriver:
+    plugin = fsdp_plugin(asked, setup, subject.model)
+    precision = "bf16" if setup.param_dtype else "no"
+    accelerator = Accelerator(fsdp_plugin=plugin, mixed_precision=precision)
+    if setup.process.device.type == "cpu":
+        accelerate_on_cpu.use_fsdp(accelerator, plugin)
+    if setup.sharding.fsdp == "fsdp1":
+        subject.model = accelerator.prepare(subject.model)
+        return AccelerateDriver(accelerator, [])
+    # FSDP2 is prepared only beside an optimizer.
+    trainable = [p for p in subject.model.parameters() if p.requires_grad]
+    subject.model, optimizer = accelerator.prepare(subject.model, torch.optim.SGD(trainable))
+    return AccelerateDriver(accelerator, optimizer.param_groups[0]["params"])
 
 
-def _prepare(asked: Setup, setup: Setup, subject: Subject) -> None:
+Prepare = Callable[[Setup, Setup, Subject], AccelerateDriver]
+
+
+def _shard_as_launched(prepare: Prepare, asked: Setup, setup: Setup, subject: Subject) -> None:
     # accelerate keeps one state for the process, and each check has its own model and group.
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     with launched(asked):
-        plugin = fsdp_plugin(asked, setup, subject.model)
-        accelerator = Accelerator(fsdp_plugin=plugin, mixed_precision=precision(setup))
-        if setup.process.device.type == "cpu":
-            accelerate_on_cpu.use_fsdp(accelerator, plugin)
-        prepared = []
-        if setup.sharding.fsdp == "fsdp1":
-            subject.model = accelerator.prepare(subject.model)
-        else:
-            # FSDP2 is prepared only beside an optimizer. The checks' own take its parameters.
-            trainable = [p for p in subject.model.parameters() if p.requires_grad]
-            subject.model, optimizer = accelerator.prepare(
-                subject.model, torch.optim.SGD(trainable)
-            )
-            prepared = optimizer.param_groups[0]["params"]
-            accelerator._optimizers.clear()
+        subject.driver = driver = prepare(asked, setup, subject)
+    driver.accelerator._optimizers.clear()  # the checks' own take its parameters
     if setup.process.device.type == "cpu":
         accelerate_on_cpu.keep_gathered_weights(subject.model)
-    subject.driver = AccelerateDriver(accelerator, prepared)
-    prove_fsdp(subject.model, accelerator, setup.sharding.fsdp)
+    prove_fsdp(subject.model, driver.accelerator, setup.sharding.fsdp)
 
 
 def prove_fsdp(model: nn.Module, accelerator: Any, generation: str | None) -> None:
@@ -157,24 +166,31 @@ def prove_fsdp(model: nn.Module, accelerator: Any, generation: str | None) -> No
 
 
 def _autocast(setup: Setup, model: Any) -> None:
-    """Beside FSDP's policy, accelerate runs the forward under autocast. FSDP1 casts buffers."""
+    """Beside FSDP's policy, accelerate runs the forward under autocast."""
     model.forward = torch.autocast(setup.process.device.type, setup.param_dtype)(model.forward)
+    cast_buffers_as_fsdp1_does(setup, model)
+
+
+def cast_buffers_as_fsdp1_does(setup: Setup, model: nn.Module) -> None:
     for name, buffer in model.named_buffers():
         if setup.sharding.fsdp == "fsdp1" and name.endswith("inv_freq"):
             buffer.data = buffer.data.to(setup.dtype)
 
 
-def modify(asked: Setup) -> Setup:
+def modify(asked: Setup, prepare: Prepare = _prepare) -> Setup:
     """`asked` has the scenarios that accelerate carries out in its own way."""
-    setup = replace(asked, load=partial(_load_as_launched, asked)).with_sharding(rank0_load=False)
-    if asked.model in (models.BASE, models.TIED):
+    setup = replace(asked, load=partial(_load_as_launched, asked))
+    setup = setup.with_sharding(rank0_load=False, export=exporting.EXPORT)
+    if asked.fused_experts:
+        setup = replace(setup, model=pretrained.FUSED_EXPERTS)
+    elif asked.model in (models.BASE, models.TIED):
         setup = replace(setup, model=pretrained.llama(asked.model is models.TIED))
     if asked.param_dtype:
         setup = replace(setup, adjust_reference=partial(_autocast, asked))
     if not asked.sharding.fsdp:
         return setup.with_sharding(before_sharding=())
     return setup.with_sharding(
-        shard=partial(_prepare, asked),
+        shard=partial(_shard_as_launched, prepare, asked),
         full_state_dict=lambda subject: _accelerator(subject).get_state_dict(subject.model),
         full_state_on_rank0_only=True,
     )

@@ -13,29 +13,48 @@ from ..kit.setups import Setup
 from .dropout import without_dropout
 from .reloading import reload
 
+_SIZES = {
+    "vocab_size": models.VOCABULARY,
+    "hidden_size": models.WIDTH,
+    "intermediate_size": models.HIDDEN,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "use_cache": False,
+}
+_TOKEN_IDS = models.tokens(models.VOCABULARY)
 
-def _llama(tied: bool) -> nn.Module:
-    config = transformers.LlamaConfig(
-        vocab_size=models.VOCABULARY,
-        hidden_size=models.WIDTH,
-        intermediate_size=models.HIDDEN,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        tie_word_embeddings=tied,
-        use_cache=False,
-    )
-    model: nn.Module = transformers.LlamaForCausalLM(config)
-    for layer in model.modules():
-        if isinstance(layer, nn.Linear):
-            layer.weight.data = models.linear(layer.in_features, layer.out_features).weight.data
-        elif isinstance(layer, nn.Embedding):
-            nn.init.normal_(layer.weight)
+
+def _with_our_weights(model: nn.Module) -> nn.Module:
+    """transformers' own are so small that a fault in a layer would barely move the output."""
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if "embed" in name:
+            nn.init.normal_(weight)
+        elif weight.ndim == 2:
+            weight.data = models.linear(weight.shape[1], weight.shape[0]).weight.data
+        elif weight.ndim == 3:
+            experts, outputs, inputs = weight.shape
+            weight.data = models.linear(inputs, experts * outputs).weight.data.view_as(weight)
     return model
 
 
 def llama(tied: bool) -> models.Blueprint:
-    sample = models.tokens(models.VOCABULARY)
-    return models.Blueprint("tied_llama" if tied else "llama", lambda: _llama(tied), sample)
+    def build() -> nn.Module:
+        config = transformers.LlamaConfig(**_SIZES, tie_word_embeddings=tied)
+        return _with_our_weights(transformers.LlamaForCausalLM(config))
+
+    return models.Blueprint("tied_llama" if tied else "llama", build, _TOKEN_IDS)
+
+
+def _qwen_moe() -> nn.Module:
+    # Every token goes to every expert, so that no rounding can change its route.
+    config = transformers.Qwen3MoeConfig(
+        **_SIZES, head_dim=32, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=64
+    )
+    return _with_our_weights(transformers.Qwen3MoeForCausalLM(config))
+
+
+FUSED_EXPERTS = models.Blueprint("fused_experts", _qwen_moe, _TOKEN_IDS)
 
 
 def load(
@@ -47,6 +66,8 @@ def load(
         model = setup.from_checkpoint(model)
     elif quantize and (config := setup.library.config()) is not None:
         model = reload(setup, model, quantization_config=config)
+        if setup.library.fused_experts:
+            setattr(model, model.base_model_prefix, quantize(model.base_model))
     elif quantize:
         model = reload(setup, model).requires_grad_(setup.library.trainable)
         # Without the head, which transformers leaves float too.

@@ -1,6 +1,7 @@
 """The scenario `shardable`: the library's own model, carried through FSDP by this package."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from torch import nn
 
@@ -8,6 +9,12 @@ from qfsdp_matrix import Unsupported, shardable
 
 from ..kit.scenarios import Scenario
 from ..kit.setups import Setup
+from ..kit.subjects import Subject
+
+
+def _save_with_shardable(setup: Setup, subject: Subject, folder: Path) -> None:
+    # transformers has no format for 4-bit experts.
+    shardable.save_pretrained(subject.model, folder, merge=setup.library.fused_experts)
 
 
 def with_shardable(setup: Setup) -> Setup:
@@ -32,6 +39,7 @@ def with_shardable(setup: Setup) -> Setup:
         full_state_dict=lambda subject: shardable.full_state_dict(subject.model),
         full_state_on_rank0_only=True,
         wrap_policy=shardable.wrap_policy,
+        save_base=_save_with_shardable,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from qfsdp_matrix.analysis import words, works
-from qfsdp_matrix.analysis.notes import note_for, processor_note
+from qfsdp_matrix.analysis.notes import gpu_warnings, note_for, processor_note
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results
@@ -31,6 +31,8 @@ def of_cell(cell: Cell, results: Results) -> list[str]:
         said.append(workaround)
     if results.environment.device == "cpu" and (note := processor_note(cell)):
         said.append(note)
+    if results.environment.device == "cpu" and cell.status == "pass":
+        said += gpu_warnings(cell)
     return said
 
 

@@ -76,6 +76,15 @@ def note_for(cell: Cell) -> Note | None:
     return None
 
 
+def gpu_warnings(cell: Cell) -> list[str]:
+    """Faults that others have reported on GPUs, which a pass on a CPU cannot rule out."""
+    return [
+        f"reported on GPUs, and not reproduced here: {entry['text']} ({entry['source']})"
+        for entry in _file()["gpu"]
+        if re.fullmatch(entry["cells"], cell.id)
+    ]
+
+
 def processor_note(cell: Cell) -> str | None:
     """What to say of a cell whose status is known to turn on the CPU that it runs on."""
     for entry in _file()["processor"]:

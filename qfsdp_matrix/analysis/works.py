@@ -16,8 +16,10 @@ PURPOSES = {
     "training": _LEARNING,
 }
 LOADING, SAVING, ADAPTERS = "loading", "saving", "adapters"
+EXPORT = "export"
+"""Only some scenarios and recipes have this check, so it counts only where it ran."""
 USES = PURPOSES | {
-    SAVING: ("state_dict", "checkpoint", "reshard", "resume"),
+    SAVING: ("state_dict", "checkpoint", "reshard", "resume", EXPORT),
     ADAPTERS: ("adapter_resume",),
 }
 """Each works if all of its checks pass."""
@@ -109,8 +111,8 @@ class Assessment:
         own = [cell for check in checks for cell in self.cells if cell.check == check]
         if failed := [cell for cell in own if cell.status in FAILS]:
             return Answer((cell := worst(failed)).status, cell)
-        unsure = next((cell for cell in own if cell.status != "pass"), None)
-        if unsure or {cell.check for cell in own} != {*checks}:
+        unsure = next((c for c in own if c.status != "pass" and c.check != EXPORT), None)
+        if unsure or {*checks} - {EXPORT} - {cell.check for cell in own}:
             return Answer("untested", unsure)
         return Answer("pass")
 

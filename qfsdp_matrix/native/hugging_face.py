@@ -199,8 +199,8 @@ class _NativeQuantizer(HfQuantizer):  # type: ignore[misc]
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters will be written
             return None, {}
         # Not by the parameters, since `shardable` gives a state dict of other tensors.
-        state, kind = model.state_dict(keep_vars=True), self.quantization_config.kind
-        weights = _native_among(state.items())
+        state = _without_adapters(model, model.state_dict(keep_vars=True))
+        weights, kind = _native_among(state.items()), self.quantization_config.kind
         if others := [name for name, weight in weights.items() if weight.rows.kind != kind]:
             raise ValueError(
                 f"A checkpoint holds one kind, but {others[0]} is not {kind} as other weights are. "
@@ -234,6 +234,21 @@ class _NativeQuantizer(HfQuantizer):  # type: ignore[misc]
         return model
 
 
+def _without_adapters(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """The entries of the model that peft has wrapped, by the names that `from_pretrained` seeks.
+
+    Under any other name a weight would be passed over, and a random one put in its place.
+    """
+    for name in reversed(dict(model.named_modules(remove_duplicate=False))):
+        wrapper, _, role = name.rpartition(".")
+        if role in ("base_layer", "original_module"):
+            inner = {k: v for k, v in state.items() if k.startswith(f"{name}.")}
+            if inner:
+                state = {k: v for k, v in state.items() if not k.startswith(f"{wrapper}.")}
+                state |= {wrapper + k.removeprefix(name): v for k, v in inner.items()}
+    return state
+
+
 def _stored(value: Any) -> Any:
     """A state dict's entry as safetensors is to write it: whole, and as bytes if it is native."""
     if not isinstance(value, Tensor):
@@ -262,11 +277,13 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
         raise ValueError(
             "This model has no native weight to save. Call quantize_ first, without for_fsdp1=True."
         )
-    floats = [
-        name
+    layers = {
+        f"{name}.weight": module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and f"{name}.weight" not in weights
-    ]
+        if isinstance(module, nn.Linear | Conv1D)
+    }
+    layers, native = _without_adapters(model, layers), _without_adapters(model, weights)
+    floats = [name.removesuffix(".weight") for name in layers if name not in native]
     kind: Any = next(iter(weights.values())).rows.kind
     config = NativeConfig(kind, floats)
     # Only for this call: transformers would refuse to cast or train a model that kept them.

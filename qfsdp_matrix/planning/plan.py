@@ -139,6 +139,7 @@ class Planner:
         usual = self.suite.profile(s.profile, f"{backend}/{recipe.name}")
         for scenario, rules in map(self._scenario, s.scenarios or usual):
             left_out = () if whole_cases or s.scenarios or s.checks else usual[scenario]
+            left_out = (*left_out, *rules.left_out)
             sizes = s.world_sizes or (rules.world_size or self.world_size,)
             for size, fsdp, order in product(sizes, s.fsdp or GENERATIONS, s.orders or ORDERS):
                 case = Case(backend, recipe.name, fsdp, order, scenario, size)

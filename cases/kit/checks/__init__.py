@@ -4,6 +4,7 @@ from . import (
     adapter_resume,
     backward,
     checkpoint,
+    export,
     forward,
     inference,
     memory,
@@ -26,4 +27,5 @@ CHECKS = {
     "reshard": reshard.CHECK,
     "resume": resume.CHECK,
     "adapter_resume": adapter_resume.CHECK,
+    "export": export.CHECK,
 }

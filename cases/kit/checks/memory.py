@@ -83,7 +83,8 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
         "float_bytes_gathered": floats.gathered,
     }
     # Recipes act on Linear layers. The experts of a mixture are often bare parameters.
-    reach = 1.0 if setup.library.optimizer_state else whole_float.linear
+    everywhere = setup.library.optimizer_state or setup.library.fused_experts
+    reach = 1.0 if everywhere else whole_float.linear
     if reach < _MOSTLY:
         verdict.metrics["quantizable_fraction"] = round(reach, 3)
 

@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import building, tensors, weights
 from ..check import Check
-from ..data import SHARED, derive_seed
+from ..data import SHARED, derive_seed, seed_torch
 from ..setups import Setup
 from ..subjects import Subject
 from ..verdict import NEGLIGIBLE, Verdict
@@ -24,7 +23,7 @@ def new_optimizer(setup: Setup, subject: Subject) -> Any:
 
 def step(setup: Setup, subject: Subject, optimizer: Any, index: object) -> None:
     # Seeded, so that a recipe that rounds at random does so alike in both runs.
-    torch.manual_seed(derive_seed(setup.seed, "step", index))
+    seed_torch(derive_seed(setup.seed, "step", index))
     subject.backward(index)
     optimizer.step()
     setup.library.after_step(subject.model)

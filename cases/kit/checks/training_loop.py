@@ -1,4 +1,4 @@
-"""Ten steps match the reference's, with accumulation, clipping and passes in eval mode."""
+"""Seven steps match the reference's, with accumulation, clipping and passes in eval mode."""
 
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ from ..verdict import Verdict
 
 
 def _plans(setup: Setup) -> list[StepPlan]:
+    """Six steps have each pairing of no-sync and eval mode, and one more shows what they left."""
     kind = "AdamW" if setup.library.optimizer_state else "SGD"
     return [
         StepPlan(kind, micro_batches=2, sync=step % 2 == 0, clip=True, after_eval=step % 3 == 2)
-        for step in range(10)
+        for step in range(7)
     ]
 
 

@@ -1,0 +1,48 @@
+"""Saves a sharded model for `from_pretrained`, and loads it with the libraries alone."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+from torch import nn
+
+from ..kit.setups import Export, Setup
+from ..kit.subjects import Subject
+from .dropout import without_dropout
+from .reloading import placement
+
+_ADAPTERS = "adapters"
+
+
+def _save_pretrained(setup: Setup, subject: Subject, folder: Path) -> None:
+    if setup.library.trainable:
+        subject.driver.save_pretrained(subject.model, folder)
+        return
+    save_base = setup.sharding.save_base or _save_base
+    save_base(setup, subject, folder)
+    subject.driver.save_pretrained(subject.model, folder / _ADAPTERS)
+
+
+def _save_base(setup: Setup, subject: Subject, folder: Path) -> None:
+    """The gathered state dict, under the names that peft's `get_base_model_state_dict` gives."""
+    state = {
+        key.removeprefix("base_model.model.").replace(".base_layer", ""): value
+        for key, value in setup.sharding.full_state_dict(subject).items()
+        if ".lora_" not in key
+    }
+    adapted: Any = subject.model
+    adapted.get_base_model().save_pretrained(
+        folder, is_main_process=setup.process.rank == 0, state_dict=state
+    )
+
+
+def _from_pretrained(setup: Setup, architecture: Any, folder: Path) -> nn.Module:
+    model = architecture.from_pretrained(folder, dtype=setup.library.dtype, **placement(setup))
+    is_merged = setup.library.fused_experts and setup.sharding.save_base
+    if not (setup.library.trainable or is_merged):
+        adapters = folder / _ADAPTERS
+        model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=False)
+    return without_dropout(model)
+
+
+EXPORT = Export(_save_pretrained, _from_pretrained)
