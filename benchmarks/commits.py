@@ -1,9 +1,10 @@
-"""The time that this checkout takes for the same cells as an earlier commit.
+"""The time that this checkout takes, against an earlier commit's.
 
-    python benchmarks/commits.py [--against COMMIT] [--part K/N] [default] [full]
+    python benchmarks/commits.py [--against COMMIT] [--part K/N] [--out FOLDER] [default] [full]
 
-The two take turns on this machine, in this environment. `full` is sampled by one part of a split.
-Exits 1 if a ratio misses its target.
+The two take turns on this machine, in this environment. `default` also sets the `quick` and `pr`
+profiles against the earlier default. `full` is sampled by one part of a split. Exits 1 if a ratio
+misses its target.
 """
 
 import argparse
@@ -12,14 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from qfsdp_matrix.results import files, ids
 
 ROOT = Path(__file__).parent.parent
-TARGET = 0.5
+BACKENDS = ("torchao", "bitsandbytes", "modelopt")
 PROGRAM = (sys.executable, "-m", "qfsdp_matrix")
 
 
@@ -32,50 +33,72 @@ def installed(commit: str, folder: Path) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": str(site)}
 
 
-def timed(arguments: list[str], out: Path, variables: dict[str, str]) -> tuple[float, float]:
-    """Seconds on the clock, and seconds that the whole machine's processors were busy."""
+Ratio = tuple[str, float, float, float]
+"""What was run, its seconds now, the earlier commit's seconds, and the target."""
 
-    def busy() -> float:
-        times = psutil.cpu_times()
-        return float(times.user + times.nice + times.system)
 
+def timed(out: Path, *arguments: str, variables: dict[str, str] | None = None) -> float:
+    """Seconds on the clock, with the imports, the scripts and the page."""
     command = [*PROGRAM, "run", *arguments, "--device", "cpu", "--out", str(out)]
-    started, used = time.perf_counter(), busy()
+    started = time.perf_counter()
     subprocess.run(command, cwd=out.parent, env=variables, check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - started, busy() - used
+    return time.perf_counter() - started
+
+
+def print_changes(then: Path, now: Path) -> None:
+    old, new = ({cell.id: cell for cell in files.load(run).cells} for run in (then, now))
+    changes = Counter(
+        f"{cell.backend} {cell.order}: {cell.status} -> {new[i].status if i in new else 'missing'}"
+        for i, cell in old.items()
+        if i not in new or new[i].status != cell.status
+    )
+    print(f"{len(old)} cells then, and {len(new)} now. Changed: {dict(changes)}")
+
+
+def of_default(folder: Path, earlier: dict[str, str]) -> Iterator[Ratio]:
+    then = timed(folder / "default-then", variables=earlier)
+    yield "default", timed(folder / "default"), then, 0.6
+    print_changes(folder / "default-then", folder / "default")
+    yield "quick", timed(folder / "quick", "--profile=quick"), then, 1 / 12
+    for name in BACKENDS:
+        yield f"pr, {name}", timed(folder / name, "--profile=pr", f"--backend={name}"), then, 1 / 4
+
+
+def of_full(folder: Path, earlier: dict[str, str], part: str) -> Iterator[Ratio]:
+    then = timed(folder / "full-then", "--profile=full", f"--split={part}", variables=earlier)
+    # By name, since the profile has grown and would be split in another way.
+    cases = dict.fromkeys(ids.case_id(cell.id) for cell in files.load(folder / "full-then").cells)
+    yield f"{part} of full", timed(folder / "full", "--profile=full", *cases), then, 0.7
+    print_changes(folder / "full-then", folder / "full")
+
+
+def report(ratios: Iterator[Ratio]) -> bool:
+    """Whether all met their targets."""
+    met = True
+    for name, now, then, target in ratios:
+        verdict = "met" if now / then <= target else "MISSED"
+        figures = f"{now:.0f} s against {then:.0f} s, ratio {now / then:.3f}, target {target:.3f}"
+        print(f"{name}: {figures}, {verdict}", flush=True)
+        met &= now / then <= target
+    return met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("profiles", nargs="*", default=["default", "full"])
     parser.add_argument("--against", default="a9c7fc7")
-    parser.add_argument("--part", default="1/17", help="of `full`")
+    parser.add_argument("--part", default="1/41", help="of `full`")
+    parser.add_argument("--out", type=Path, default=Path("qfsdp-results/commits"))
     args = parser.parse_args()
-    missed = False
+    folder, met = args.out.resolve(), True
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        then = installed(args.against, folder)
-        for profile in args.profiles:
-            selection = ["--profile", profile, *(["--split", args.part] * (profile == "full"))]
-            before = timed(selection, folder / "then", then)
-            old = {cell.id: cell for cell in files.load(folder / "then").cells}
-            # By name, since a profile may have grown.
-            cases = dict.fromkeys(map(ids.case_id, old))
-            checks = dict.fromkeys(cell.check for cell in old.values())
-            same = [*cases, "--no-code", "--profile", profile, *(f"--check={c}" for c in checks)]
-            now = timed(same, folder / "now", dict(os.environ))
-            new = {cell.id: cell for cell in files.load(folder / "now").cells}
-            changed = sum(i not in new or new[i].status != old[i].status for i in old)
-            ratio = now[0] / before[0]
-            missed |= ratio > TARGET
-            print(
-                f"{profile}: {len(old)} cells in {before[0]:.0f} s, and now {len(new)} in"
-                f" {now[0]:.0f} s; {changed} changed status\n"
-                f"  ratio {ratio:.2f} (processor time {now[1] / before[1]:.2f})  target {TARGET}"
-                f"  {'met' if ratio <= TARGET else 'MISSED'}",
-                flush=True,
-            )
-    return int(missed)
+        earlier = installed(args.against, Path(temporary))
+        if "default" in args.profiles:
+            met &= report(of_default(folder, earlier))
+        if "full" in args.profiles:
+            met &= report(of_full(folder, earlier, args.part))
+    return int(not met)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from fnmatch import fnmatchcase
 
+from .kit.checks import CHECKS
 from .scenarios import SCENARIOS
 from .stacks import accelerate_scenario
 
@@ -21,7 +22,6 @@ _POPULAR = "bitsandbytes/qlora bitsandbytes/int8_outliers bitsandbytes/nf4 torch
 _WITH_DORA = "bitsandbytes/nf4 torchao/int8_weight_only"
 _IN_16_BIT_FLOATS = "bitsandbytes/qlora bitsandbytes/nf4_bf16_storage"
 _WITH_EXPERTS = "bitsandbytes/nf4 bitsandbytes/nf4_experts"
-_WITH_TRAINER = "bitsandbytes/qlora bitsandbytes/nf4 torchao/int8_weight_only"
 _ADDED = {
     "mixed_bf16": "bitsandbytes/qlora torchao/float8_rowwise_training",
     "mixed_fp16": "bitsandbytes/qlora",
@@ -34,8 +34,8 @@ _ADDED = {
     "accelerate+dora+flat_params+shardable": "bitsandbytes/nf4",
     "accelerate+fused_experts": f"{_WITH_EXPERTS} control/*",
     "accelerate+fused_experts+shardable": _WITH_EXPERTS,
-    "trainer": f"{_WITH_TRAINER} control/*",
-    "shardable+trainer": _WITH_TRAINER,
+    "trainer": f"{_POPULAR} control/*",
+    "shardable+trainer": _POPULAR,
     "dora+shardable+trainer": "bitsandbytes/nf4",
     "fused_experts+shardable+trainer": "bitsandbytes/nf4_experts",
     "accelerate+mixed_dtypes": "bitsandbytes/qlora control/float_lora",
@@ -63,6 +63,9 @@ _LONG_CHECKS = ("training_loop", "resume", "adapter_resume")
 _NOT_QUICK, _WHOLE_IN_QUICK = "bitsandbytes/int8", "bitsandbytes/nf4"
 _SLOWER_CHECKS = (*_LONG_CHECKS, "optimizer", "checkpoint", "reshard")
 
+# Between them, these show every change from one release to the next that the sweep has recorded.
+_IN_A_PULL_REQUEST = ("forward", "backward", "state_dict")
+
 
 def _among(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
@@ -78,6 +81,8 @@ def scenarios_of(profile: str, name: str) -> dict[str, tuple[str, ...]]:
     if profile == "quick":
         skipped = () if name == _WHOLE_IN_QUICK else _SLOWER_CHECKS
         return {} if name == _NOT_QUICK else dict.fromkeys(_DEFAULT, skipped)
+    if profile == "pr":
+        return {"base": tuple(check for check in CHECKS if check not in _IN_A_PULL_REQUEST)}
     if profile != "full":
         return dict.fromkeys(_DEFAULT if profile == "default" else _DEFAULT[:1], ())
     left_out = _LONG_CHECKS if _among(name, _VARIANTS) else ()

@@ -7,9 +7,11 @@ from torch import nn
 
 from product import ROOT, cells_in, run, statuses
 from qfsdp_cases.kit.setups import HarnessFault
+from qfsdp_cases.stacks.accelerate_scenario import framework
 from qfsdp_matrix.results import files
 
 QLORA = "bitsandbytes/qlora/fsdp2/before"
+EXPERTS = "bitsandbytes/nf4_experts/fsdp2/before/fused_experts+shardable+trainer"
 EXPECTED = {
     f"{QLORA}/accelerate/w2/state_dict": "wrong",
     f"{QLORA}/accelerate+shardable/w2/checkpoint": "pass",
@@ -17,6 +19,12 @@ EXPECTED = {
     f"{QLORA}/accelerate+prequantized/w2/state_dict": "wrong",
     "bitsandbytes/nf4/fsdp2/before/accelerate/w2/memory": "wrong",
     "bitsandbytes/nf4/fsdp2/before/accelerate+dora+shardable/w2/backward": "pass",
+    f"{QLORA}/accelerate/w2/export": "error",
+    f"{QLORA}/shardable+trainer/w2/export": "pass",
+    f"{QLORA}/shardable+trainer/w2/adapter_resume": "pass",
+    "bitsandbytes/qlora/fsdp1/before/trainer/w2/backward": "pass",
+    f"{EXPERTS}/w2/forward": "pass",
+    f"{EXPERTS}/w2/export": "pass",
     "control/float_lora/fsdp1/before/accelerate+dora/w2/forward": "error",
     "bitsandbytes/qlora/fsdp1/before/mixed_dtypes/w2/forward": "error",
 }
@@ -33,6 +41,7 @@ def test_the_outcomes_are_those_of_plain_scripts(out):
     assert statuses(cells) == EXPECTED
     assert "70 of 119 are missing" in cells[f"{QLORA}/accelerate/w2/state_dict"].message
     assert "not sharded" in cells["bitsandbytes/nf4/fsdp2/before/accelerate/w2/memory"].message
+    assert cells[f"{EXPERTS}/w2/forward"].metrics["quantized_fraction"] > 0.8  # 0.33 without them
     recorded = cells_in(ROOT / "reports/full.json")
     assert {cell_id: recorded[cell_id].status for cell_id in EXPECTED} == EXPECTED
 
@@ -41,7 +50,7 @@ def test_the_versions_and_the_workaround_are_recorded(out):
     results = files.load(out)
     assert {"transformers", "peft", "accelerate"} <= results.environment.packages.keys()
     for cell in results.cells:
-        assert ("workaround" in cell.metrics) == ("accelerate" in cell.scenario)
+        assert ("workaround" in cell.metrics) == bool(framework(cell.case.scenarios))
 
 
 def test_two_float_dtypes_are_torchs_fault_and_have_a_cure(out, cli):
@@ -65,7 +74,42 @@ def test_a_model_that_accelerate_did_not_shard_is_our_fault(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "says"), [("prequantized", "accelerate+"), ("accelerate+moe", "cannot combine")]
+    ("scenario", "says"),
+    [
+        ("prequantized", "accelerate+"),
+        ("fused_experts", "+trainer"),
+        ("accelerate+moe", "cannot combine"),
+        ("accelerate+trainer", "cannot combine"),
+        ("fused_experts+tied+trainer", "both set the model"),
+    ],
 )
 def test_what_accelerate_does_not_combine_with_is_refused(cli, scenario, says):
     assert says in cli("list", "--scenario", scenario, code=2)
+
+
+def test_export_and_the_experts_recipe_are_planned_only_where_they_apply(cli):
+    cells = [cell_id.split("/") for cell_id in cli("list", "--profile", "full").split()]
+    assert all(framework(cell[4].split("+")) for cell in cells if cell[-1] == "export")
+    experts = [cell for cell in cells if cell[1] == "nf4_experts"]
+    assert experts and all("fused_experts" in cell[-3] for cell in experts)
+
+
+FORGETFUL = """
+from qfsdp_adapters.control import Control
+
+class Forgetful(Control):
+    name = "forgetful"
+
+    def quantize_before_shard(self, model, recipe, calibrate):
+        model.norm.register_forward_hook(lambda layer, inputs, output: output * 1.01)
+        return model
+"""
+
+
+@pytest.mark.slow
+def test_export_fails_for_what_the_folder_does_not_hold(tmp_path):
+    (tmp_path / "forgetful.py").write_text(FORGETFUL)
+    case = "forgetful/float/fsdp2/before/trainer/w2"
+    expected = {f"{case}/forward": "pass", f"{case}/export": "wrong"}
+    cells = run(tmp_path, *expected, f"--adapter={tmp_path}/forgetful.py:Forgetful")
+    assert statuses(cells) == expected

@@ -7,8 +7,9 @@ from functools import cache
 import pytest
 import torch
 
-from product import ROOT, cells_in, program
+from product import ROOT, cells_in, program, recorded
 from qfsdp_adapters.torchao import Torchao
+from qfsdp_matrix.analysis import caveats, notes
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import plugins
 from qfsdp_matrix.results.cells import Environment
@@ -124,3 +125,12 @@ def test_ranks_that_share_a_gpu_are_not_all_the_first(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert [local_rank(rank, 0) for rank in range(2)] == [0, 1]
+
+
+def test_a_pass_on_a_cpu_cites_what_was_reported_on_gpus():
+    full = recorded("full.json")
+    on_gpus = full.model_copy(update={"environment": Environment(device="cuda", packages={})})
+    cited = [cell for cell in full.cells if cell.status == "pass" and notes.gpu_warnings(cell)]
+    warnings = {text for cell in cited for text in caveats.of_cell(cell, full) if "https:" in text}
+    assert len(warnings) == len(notes._file()["gpu"])
+    assert not any("https:" in text for text in caveats.of_cells(cited, on_gpus))

@@ -40,7 +40,7 @@ def test_a_question_gets_a_plain_answer_on_one_screen(cli, row):
         ("resume load_in_4bit", {"Saving": "silently wrong", "Saving adapters": "^yes$"}),
         ("nf4 with bf16 storage", {"Loading": "^silently wrong$", "Why": "On GPUs"}),
         ("nf4 DoRA", {"Training": "^silently wrong$", "What to do": "are yes.$"}),
-        ("fp4 Trainer", {"Training": "^not tested with accelerate"}),
+        ("fp4 Trainer", {"Training": "^not tested with Trainer"}),
         ("QLoRA with 8-bit Adam", {"Note": "does not cover it"}),
         ("nf4 shardable", {"Saving": "^yes$"}),
         ("serve torchao W8A8", {"Serving": "^no$"}),

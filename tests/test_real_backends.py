@@ -1,18 +1,24 @@
 """Real backends give the outcomes that plain scripts have shown. `nox -s profile` has the rest."""
 
+import copy
 import csv
 from pathlib import Path
 
 import pytest
+import torch
 
 from product import ROOT, cells_in, recorded, run
+from qfsdp_adapters.bitsandbytes import Bitsandbytes
+from qfsdp_cases.kit import models
+from qfsdp_cases.kit.verdict import distance
 from qfsdp_cases.scenarios import SCENARIOS
+from qfsdp_cases.stacks import accelerate_scenario
 
 KNOWN = list(csv.DictReader(Path(__file__).with_name("data").joinpath("known_cells.csv").open()))
 
 
-ELSEWHERE = {"base", "flat_params", "shardable", "accelerate", "prequantized", "inductor"}
-ELSEWHERE |= {"cuda_copies", "dora"}
+ELSEWHERE = {"base", "flat_params", "shardable", "inductor", "cuda_copies"}
+ELSEWHERE |= {*accelerate_scenario.SCENARIOS}
 # One check in each further scenario; the whole of them is the full profile's job.
 FURTHER = [
     f"{recipe}/{scenario}/w*/backward"
@@ -102,3 +108,16 @@ def test_these_cells_agree_with_the_recorded_baseline(out):
     both = baseline.keys() & cells.keys()
     assert len(both) > 50
     assert {i: cells[i].status for i in both} == {i: baseline[i].status for i in both}
+
+
+@pytest.mark.parametrize("name", ["nf4", "nf4_double_quant", "qlora", "int8"])
+def test_bitsandbytes_calls_for_a_sharded_model_are_right_on_one_that_is_not(name):
+    """So that FSDP is to blame where they fail."""
+    adapter = Bitsandbytes()
+    [recipe] = [recipe for recipe in adapter.recipes if recipe.name == name]
+    dtype = getattr(torch, recipe.dtype)
+    floats = models.BASE.build().to(dtype).requires_grad_(False)
+    batch = models.BASE.sample(torch.Generator().manual_seed(0), 0).to(dtype)
+    before = adapter.quantize_before_shard(copy.deepcopy(floats), recipe, None)(batch)
+    after = adapter.quantize_after_shard(copy.deepcopy(floats), recipe, None)(batch)
+    assert distance(after, before) < 1e-5 < 1e-3 < distance(after, floats(batch))

@@ -10,7 +10,7 @@ from qfsdp_matrix.analysis import works
 from qfsdp_matrix.analysis.nearest import Neighbours
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.settings import Selection
-from qfsdp_matrix.results import ids
+from qfsdp_matrix.results import files, ids
 from recorded_code import snippet_problems
 
 
@@ -159,3 +159,12 @@ def test_pasted_lines_run_and_ones_that_quantize_nothing_are_caught():
     problems = snippet_problems("bitsandbytes", {good: snippets[good], bad: spoilt})
     assert problems[good] == ""
     assert "not quantized" in problems[bad]
+
+
+@pytest.mark.parametrize(
+    ("export", "saving"), [(None, "pass"), ("untested", "pass"), ("wrong", "wrong")]
+)
+def test_export_counts_towards_saving_where_it_ran(tmp_path, export, saving):
+    run = files.load(made_up(tmp_path / "run.json", whole_case(case("a"), export=export)))
+    [assessment] = works.assess(run).values()
+    assert assessment.answers["saving"].status == saving

@@ -15,6 +15,7 @@ from qfsdp_cases import scenarios
 from qfsdp_cases.kit import building, tensors, weights
 from qfsdp_cases.kit.library import Library
 from qfsdp_cases.kit.setups import Process, Setup, Sharding
+from qfsdp_cases.stacks import accelerate_scenario
 from qfsdp_matrix import Recipe, native
 from qfsdp_matrix.shardable.layer import layers_of
 
@@ -155,7 +156,7 @@ def test_a_scenario_takes_effect(check, case):
 
 
 def test_every_scenario_has_an_effect_to_show():
-    elsewhere = {"accelerate", "prequantized", "dora", "inductor"}  # test_accelerate.py, and below
+    elsewhere = {*accelerate_scenario.SCENARIOS, "inductor"}  # test_accelerate.py, and below
     elsewhere |= {"cuda_copies"}  # known_cells.csv
     assert {*EFFECTS, "base", *elsewhere} == set(scenarios.SCENARIOS)
 

@@ -2,10 +2,11 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
-from product import TOY, program
+from product import TOY, program, recorded
 
 NF4 = "torchao/nf4/fsdp2/before"
 
@@ -149,3 +150,14 @@ def test_checks_that_full_leaves_out_of_a_case_run_when_it_is_named(cli):
     assert (f"{case}/reshard" in full, f"{case}/resume" in full) == (True, False)
     assert f"{case}/resume" in cli("list", case)
     assert f"{case}/resume" in cli("list", "--profile", "full", "--scenario", "tied")
+
+
+def test_a_pull_request_shows_every_change_that_the_sweep_has_recorded(listed):
+    chosen = set(listed("--profile", "pr"))
+    assert chosen < set(listed())
+    oldest_first = "sweep/oldest", "sweep/older", "full", "sweep/torch-2.15", "sweep/torch-2.16"
+    runs = [{c.id: c.status for c in recorded(f"{name}.json").cells} for name in oldest_first]
+    for old, new in pairwise(runs):
+        changed = {i for i in old.keys() & new.keys() if old[i] != new[i]}
+        setups = [{tuple(i.split("/")[:4]) for i in own} for own in (changed, changed & chosen)]
+        assert changed and setups[0] == setups[1]

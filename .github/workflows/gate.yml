@@ -19,7 +19,7 @@ on:
         default: ubuntu-latest
       profile:
         type: string
-        default: default
+        default: pr
       waivers:
         description: A waivers file in the pull request's tree
         type: string

@@ -45,7 +45,8 @@ class Question:
         """Those asked for. Where the words only point to transformers, the plain one as well."""
         asked = [name for name in self.values("scenario") if name != roles.cure]
         if any(word.framework for word in self.of_kind("scenario")):
-            return list(dict.fromkeys([roles.framework, *asked]))
+            asked = list(dict.fromkeys([roles.framework, *asked]))
+        asked = [name for name in asked if name not in (word.includes for word in self.words)]
         pointed = [roles.framework] * any(word.framework for word in self.words)
         return asked or [*pointed, roles.scenario]
 

@@ -25,6 +25,8 @@ class Word:
     purpose: str = ""
     framework: bool = False
     """Most who write it go through transformers."""
+    includes: str = ""
+    """A scenario that this one goes through, and so answers for."""
     only_with: str = ""
     """Without this library, it means something that we do not test."""
     remark: str = ""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-PROFILES = ("quick", "smoke", "default", "full")
+PROFILES = ("quick", "smoke", "pr", "default", "full")
 DEVICES = ("auto", "cpu", "cuda")
 LAUNCHERS = ("auto", "fork", "pool", "spawn")
 MAX_WORLD_SIZE = 1024

@@ -39,6 +39,7 @@ function understand(text) {
   const untested = named.length ? named.map((word) => word.say) : ofKind("format").length ? [] : aside;
   let scenarios = values("scenario").filter((name) => name !== roles.cure);
   if (ofKind("scenario").some((word) => word.framework)) scenarios = [...new Set([roles.framework, ...scenarios])];
+  scenarios = scenarios.filter((name) => !words.some((word) => word.includes === name));
   if (!scenarios.length) scenarios = words.some((word) => word.framework) ? [roles.framework, roles.scenario] : [roles.scenario];
   return { words, aside, recipes, untested, scenarios, ofKind, values, purposes: words.map((word) => word.purpose).filter(Boolean) };
 }

@@ -25,7 +25,7 @@ ARGUMENTS = {
     "torchao/int8_dynamic": ("quantization.Int8DynamicActivationInt8WeightConfig()",),
     "torchao/float8_weight_only": ("quantization.Float8WeightOnlyConfig()",),
 }
-_COVERED = {"base", "shardable", "accelerate", "prequantized", "mixed_bf16"}
+_COVERED = {"base", "shardable", "accelerate", "trainer", "prequantized", "mixed_bf16"}
 
 
 def for_setup(each: Assessment, purpose: str, every: dict[Case, Assessment]) -> str | None:

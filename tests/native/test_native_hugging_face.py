@@ -211,6 +211,19 @@ def test_without_the_import_a_checkpoint_does_not_load(monkeypatch):
 # peft
 
 
+@pytest.mark.parametrize("by", ["transformers", "quantize_"])
+def test_the_base_of_a_peft_model_is_saved_under_its_own_names(tmp_path, by):
+    model = loaded(tmp_path)
+    if by == "quantize_":
+        model = LM.from_pretrained(tmp_path / "float")
+        quantize_(model, "int8", filter_fn=lambda _, name: name != "lm_head")
+    reference = copy.deepcopy(model)
+    base = with_lora(model, modules_to_save=["lm_head"]).get_base_model()
+    save = type(base).save_pretrained if by == "transformers" else save_pretrained
+    save(base, tmp_path / "saved")
+    assert_same_bits(LM.from_pretrained(tmp_path / "saved"), reference)
+
+
 @pytest.mark.parametrize(
     "config",
     [
