@@ -96,7 +96,7 @@ def follow(
     for number, (plan, wanted) in enumerate(zip(plans, guide, strict=True), 1):
         with setup.under_test():
             got = next(steps)
-        _compare_step(setup, verdict, f"step {number} ({_describe(plan)})", wanted, got)
+        _compare_step(setup, verdict, plan, number, wanted, got)
         if plan.clip:
             # The norm is summed, and returned, in the gradients' own dtype.
             usual = setup.gradient_tolerance + 2 * torch.finfo(setup.library.dtype).eps
@@ -113,7 +113,12 @@ def _describe(plan: StepPlan) -> str:
     return ", ".join([plan.optimizer, *(text for text, holds in details.items() if holds)])
 
 
-def _compare_step(setup: Setup, verdict: Verdict, which: str, wanted: Step, got: Step) -> None:
+def _compare_step(
+    setup: Setup, verdict: Verdict, plan: StepPlan, number: int, wanted: Step, got: Step
+) -> None:
+    which = f"step {number} ({_describe(plan)})"
+    # Clipping scales every gradient by one factor, which is rounded to their dtype.
+    clipping = torch.finfo(setup.library.dtype).eps if plan.clip else 0.0
     floor = NEGLIGIBLE * tensors.rms(update for _, update in wanted.updates())
     if floor == 0:
         verdict.wrong("nothing learns", f"{which} moves no weight without FSDP", "reference")
@@ -126,7 +131,7 @@ def _compare_step(setup: Setup, verdict: Verdict, which: str, wanted: Step, got:
         # An update is a difference of two rounded weights.
         size = tensors.rms([update])
         rounding = torch.finfo(wanted.start[name].dtype).eps * tensors.rms([wanted.start[name]])
-        allowed = setup.gradient_tolerance + rounding / max(size, floor)
+        allowed = setup.gradient_tolerance + max(rounding / max(size, floor), clipping)
         allowed = max(allowed, _NOISE_MARGIN * wanted.noise.get(name, 0))
         if allowed > _TOO_NOISY and size > floor:
             verdict.untested(f"{what} is lost in the reference's own rounding noise")
