@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import sysconfig
@@ -62,14 +63,16 @@ def disagreement(cell, done):
     if cell.status == "pass":
         agrees = done.returncode == 0
     else:
+        # A short script's model is of another class.
+        message, stdout = (re.sub(r"for FSDP\w+", "for", t) for t in (cell.message, done.stdout))
         sign = {
-            "wrong": cell.message.partition(": ")[0],
-            "error": normalize(cell.message.partition(": ")[2] or cell.message, 50),
+            "wrong": message.partition(": ")[0],
+            "error": normalize(message.partition(": ")[2] or message, 50),
             "crash": "SIG",
             "hang": "Timeout (",
         }[cell.status]
-        said = "\n".join(normalize(line, 2000) for line in done.stdout.splitlines())
-        agrees = done.returncode == 1 and (sign in said or sign in done.stdout)
+        said = "\n".join(normalize(line, 2000) for line in stdout.splitlines())
+        agrees = done.returncode == 1 and (sign in said or sign in stdout)
     ending = done.stdout[-1500:]
     return (
         "" if agrees else f"{cell.status}: {cell.message[:200]}\nexit {done.returncode}: {ending}"

@@ -74,12 +74,10 @@ class Neighbours:
         learning = "training" if claims.trainable else "lora"
         uses = [use for use, checks in works.USES.items() if cell.check in checks]
         uses = [learning if use in ("lora", "training") else use for use in uses]
-        if (
-            not works.PURPOSES.keys() & uses
-        ):  # there is nothing to save of a model that cannot learn
-            uses.append(learning)
+        if not works.PURPOSES.keys() & uses:
+            uses.append(learning)  # there is nothing to save of a model that cannot learn
         for each in self.serving(case, (u for u in uses if claims.quantizes or u != "inference")):
-            yield from [other for other in each.cells if other.check == cell.check][:1]
+            yield from [c for c in each.cells if (c.check, c.status) == (cell.check, "pass")][:1]
 
     def _claims_of(self, case: Case) -> Claims:
         return self._claims[f"{case.backend}/{case.recipe}"]
