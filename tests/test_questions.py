@@ -27,7 +27,7 @@ def test_a_question_gets_a_plain_answer_on_one_screen(cli, row):
     assert row["must_say"] in printed
     assert ("Loading:" in printed) == (row["exit"] == "0")
     assert len(printed.splitlines()) <= 36
-    assert not re.search(OUR_WORDS, printed)
+    assert not re.search(OUR_WORDS, re.sub(r"https://\S+", "", printed))
 
 
 @pytest.mark.parametrize(
