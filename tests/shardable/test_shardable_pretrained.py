@@ -323,6 +323,20 @@ def test_a_save_that_fails_leaves_what_was_there(llama, tmp_path, monkeypatch, s
     assert files(tmp_path) == before
 
 
+@pytest.fixture
+def portable_4_bit_kernel(monkeypatch):
+    """With AVX512, bitsandbytes' own kernel misreads rows that are no multiple of a block."""
+    from bitsandbytes.backends.default.ops import _dequantize_4bit_compute
+    from bitsandbytes.backends.utils import _get_4bit_code
+
+    def dequantize(codes, scales, block, kind, shape, dtype):
+        table = _get_4bit_code(kind, codes.device)
+        return _dequantize_4bit_compute(codes.reshape(-1), scales, table, block, shape, dtype)
+
+    monkeypatch.setattr(torch.ops.bitsandbytes.dequantize_4bit, "default", dequantize)
+
+
+@pytest.mark.usefixtures("portable_4_bit_kernel")
 @pytest.mark.parametrize(("name", "kind"), [("llama-torchao", "torchao"), ("moe-nf4", "nf4")])
 @pytest.mark.filterwarnings("ignore:The fused experts")
 def test_a_folder_of_the_prepared_models_own_keys_loads(tmp_path, name, kind):
