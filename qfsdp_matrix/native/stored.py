@@ -43,9 +43,8 @@ def _checked(fields: dict[str, Any]) -> RowwiseTensor:
     scales_shape = list(parts[0].shape)
     scales_shape[rows.axis] = 1
     expected = [dtype] if cls is MasterWeight else [torch.int8, torch.float32]
-    if [p.dtype for p in parts] != expected or any(
-        list(p.shape) != scales_shape for p in parts[1:]
-    ):
+    scales_fit = all(list(part.shape) == scales_shape for part in parts[1:])
+    if [part.dtype for part in parts] != expected or not scales_fit:
         raise ValueError("the data has the wrong dtype, or the scales do not fit it")
     return cls(parts, rows, dtype, shape)
 

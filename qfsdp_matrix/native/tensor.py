@@ -96,15 +96,6 @@ class RowwiseTensor(Tensor):
             setattr(self, name, part)
         return self
 
-    def __init__(
-        self,
-        parts: Sequence[Tensor],
-        rows: Rows,
-        dtype: torch.dtype,
-        shape: Sequence[int] | None = None,
-    ) -> None:
-        """`__new__` does the work, as for any tensor."""
-
     @property
     def parts(self) -> list[Tensor]:
         """The plain tensors inside: one value per element, then one scale per row, if any."""

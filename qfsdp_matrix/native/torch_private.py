@@ -3,8 +3,8 @@
 Tested on torch 2.11, 2.13 and 2.16. After a torch upgrade, look here first.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,14 +14,16 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
-T = TypeVar("T", bound=Tensor)
-
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 int8_matmul = torch._weight_int8pack_mm
 FAST_CPU_BFLOAT16 = torch.backends.mkldnn.is_available() and (
     torch.ops.mkldnn._is_mkldnn_bf16_supported()
 )
 map_only: Callable[..., Any] = _pytree.tree_map_only
+# Makes a tensor with a shape, dtype and device, and no data of its own.
+make_wrapper = Tensor._make_wrapper_subclass
+# Gives the process group behind the handle that a collective op receives.
+unbox_group = dist.ProcessGroup.unbox
 
 TO_COPY = torch.ops.aten._to_copy
 PIN_MEMORY = torch.ops.aten._pin_memory
@@ -32,11 +34,6 @@ SCATTER = torch.ops.c10d.scatter_
 ALL_GATHER = torch.ops._c10d_functional.all_gather_into_tensor
 WAIT = torch.ops._c10d_functional.wait_tensor
 DEFER_WAIT = torch.ops._c10d_functional._wrap_tensor_autograd
-
-
-def make_wrapper(cls: type[T], shape: Sequence[int], **properties: Any) -> T:
-    """A tensor with a shape, dtype and device, and no data of its own."""
-    return Tensor._make_wrapper_subclass(cls, shape, **properties)
 
 
 def set_data(tensor: Tensor, new: Tensor) -> None:
@@ -55,11 +52,6 @@ def is_optimizer_kernel(op: Any) -> bool:
     """Whether `op` is one of the many-tensor ops behind `foreach=True` and `fused=True`."""
     families = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
     return bool(op._schema.name.removeprefix("aten::").startswith(families))
-
-
-def unbox_group(boxed: Any) -> dist.ProcessGroup:
-    """The process group behind the handle that a collective op receives."""
-    return dist.ProcessGroup.unbox(boxed)
 
 
 def finished_work() -> Any:

@@ -69,12 +69,8 @@ def check_loadable(model: Any, layers: Collection[Layer]) -> None:
     by_module = {layer.module: layer for layer in layers}
     for path, module in adapters.base_modules(model):
         theirs = type(expected.get(path)).__name__
-        if module in by_module and _class_name(module) != theirs:
+        if module in by_module and type(module).__name__.removeprefix("FSDP") != theirs:
             refuse(by_module[module].label, f"transformers would load it as a plain {theirs}")
-
-
-def _class_name(module: nn.Module) -> str:
-    return type(module).__name__.removeprefix("FSDP")
 
 
 @contextlib.contextmanager

@@ -149,9 +149,8 @@ def parameter_count(values: Mapping[Any, Any]) -> int:
     count = 0
     for slot, value in values.items():
         if slot.table == PARAMETERS:
-            count += (
-                value.nbytes * 2 if is_a(value, "bitsandbytes", "Params4bit") else value.numel()
-            )
+            is_4bit = is_a(value, "bitsandbytes", "Params4bit")
+            count += value.nbytes * 2 if is_4bit else value.numel()
     return count
 
 

@@ -72,7 +72,8 @@ class Reader:
         if layer := self.layers.get(module):
             if floats:
                 return dequantizing.entries(self._dequantized(layer))
-            return self.ranks.each(_checked_state, layer, *self._whole_layer(layer))
+            whole = self._whole_layer(layer)
+            return self.ranks.each(lambda: _unpacked(layer, *whole).state_dict())
         return {} if module in self._carried else self._own(module)
 
     def _whole_layer(self, layer: Layer) -> tuple[Tensor, Entries]:
@@ -150,7 +151,3 @@ def _prepared_layers(model: nn.Module) -> list[Layer]:
 def _unpacked(layer: Layer, packed: Tensor, others: Entries) -> Unpacked:
     layer.layout.check(packed, layer.label)
     return Unpacked.of(layer, "", packed, others)
-
-
-def _checked_state(layer: Layer, packed: Tensor, others: Entries) -> Entries:
-    return _unpacked(layer, packed, others).state_dict()

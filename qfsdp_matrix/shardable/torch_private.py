@@ -5,8 +5,8 @@ Tested on torch 2.13. After a torch upgrade, look here first.
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -14,12 +14,12 @@ from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
-T = TypeVar("T", bound=Tensor)
-
 # Inside it, a library's subclass cannot answer in place of the tensor.
 unintercepted: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+# These make a tensor with no data of its own, and one of a class whose constructor is not run.
+make_wrapper, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subclass
 
 # The entries of a module's __dict__ that hold what it has registered.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
@@ -40,16 +40,6 @@ EXTRA_STATE = "_extra_state"
 WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 save_plainly: Callable[..., None] = nn.Module._save_to_state_dict
 load_plainly: Callable[..., None] = nn.Module._load_from_state_dict
-
-
-def make_wrapper(cls: type[T], shape: Sequence[int], **properties: Any) -> T:
-    """A tensor with a shape, dtype and device, and no data of its own."""
-    return Tensor._make_wrapper_subclass(cls, shape, **properties)
-
-
-def make_subclass(cls: type[T], data: Tensor) -> T:
-    """`data` as a frozen `cls`, without running that class's constructor."""
-    return Tensor._make_subclass(cls, data, False)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
