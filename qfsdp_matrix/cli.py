@@ -1,6 +1,5 @@
 """The `qfsdp-matrix` program. Each command imports only what it needs."""
 
-import argparse
 import atexit
 import gc
 import importlib
@@ -14,14 +13,6 @@ from qfsdp_matrix.errors import RunStopped, UsageError, moved_in_torch
 from qfsdp_matrix.runner import lifetime
 
 
-def _start_fork_server(args: argparse.Namespace) -> None:
-    """First of all, so that it loads torch while this process does."""
-    if args.launcher in ("auto", "fork") and args.device != "cuda":
-        from qfsdp_matrix.runner import links
-
-        links.start_fork_server()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -31,8 +22,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:  # the process is ours alone
             lifetime.collect_rarely()
             atexit.register(gc.freeze)  # a last collection over torch takes most of a second
-            if getattr(args, "forks", False):
-                _start_fork_server(args)
+            if "forks" in args and args.launcher in ("auto", "fork") and args.device != "cuda":
+                from qfsdp_matrix.runner import links
+
+                links.start_fork_server()  # first, so that it loads torch while this process does
         command = importlib.import_module(f"qfsdp_matrix.commands.{args.command}")
         code: int = command.main(args)
         sys.stdout.flush()

@@ -19,7 +19,7 @@ from product import made_up
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.releases import children, distributions, pip
 from qfsdp_matrix.releases.cache import Cache
-from qfsdp_matrix.releases.search import Change, alike, first_change
+from qfsdp_matrix.releases.search import alike, first_change
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Outcome
 
@@ -74,7 +74,7 @@ def search(outcomes):
 def test_the_search_halves_the_releases():
     for place in range(1, 65):
         change, tried = search("a" * place + "b" * (65 - place))
-        assert change == Change(place - 1, range(0), place)
+        assert change == range(place - 1, place + 1)
         assert len(tried) == 6
 
 
@@ -84,12 +84,12 @@ def test_the_range_is_as_narrow_as_the_testable_releases_allow():
         outcomes = f"a{''.join(middle)}b"
         change, tried = search(outcomes)
         before, after = outcomes.rindex("a"), outcomes.index("b")
-        assert change == Change(before, range(before + 1, after), after)
+        assert change == range(before, after + 1)
         assert len(tried) == len(set(tried))
 
 
 def test_the_first_of_two_changes_is_found():
-    assert search("aabbbbccc")[0].after == 2
+    assert search("aabbbbccc")[0] == range(1, 3)
 
 
 def test_a_change_is_another_status_or_cause():

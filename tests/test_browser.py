@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from product import ROOT, made_up, recorded, whole_case
 from qfsdp_matrix.analysis.questions import understand
-from qfsdp_matrix.report.formats import write
+from qfsdp_matrix.report import html
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Results
 
@@ -30,7 +30,9 @@ def browser():
 
 def report(folder, *runs):
     loaded = [run if isinstance(run, Results) else files.load(run) for run in runs]
-    return write(loaded, "html", folder).as_uri()
+    folder.mkdir(exist_ok=True)
+    (folder / "index.html").write_text(html.render(loaded), encoding="utf-8")
+    return (folder / "index.html").as_uri()
 
 
 @pytest.fixture(scope="module")

@@ -132,5 +132,5 @@ def test_a_pass_on_a_cpu_cites_what_was_reported_on_gpus():
     on_gpus = full.model_copy(update={"environment": Environment(device="cuda", packages={})})
     cited = [cell for cell in full.cells if cell.status == "pass" and notes.gpu_warnings(cell)]
     warnings = {text for cell in cited for text in caveats.of_cell(cell, full) if "https:" in text}
-    assert len(warnings) == len(notes._file()["gpu"])
+    assert len(warnings) == len(notes._FILE["gpu"])
     assert not any("https:" in text for text in caveats.of_cells(cited, on_gpus))

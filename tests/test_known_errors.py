@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import on_ranks
 from qfsdp_matrix.analysis.matching import without_a_cell
-from qfsdp_matrix.analysis.notes import known_errors
+from qfsdp_matrix.analysis.notes import KNOWN_ERRORS
 
 
 def preload():
@@ -117,7 +117,7 @@ def test_the_error_happens_and_is_named(check, name):
 
 
 def test_each_known_error_rests_on_a_run():
-    assert all(any(part in error.doing for part in DOING.values()) for error in known_errors())
+    assert all(any(part in error.doing for part in DOING.values()) for error in KNOWN_ERRORS)
 
 
 def test_its_message_alone_is_named_but_not_from_a_users_own_frame(cli, tmp_path):

@@ -114,9 +114,8 @@ class Attribution:
         for simpler in self._simpler(case):
             if wrong(simpler, first) == wrong(case, first):
                 return self._root(simpler, first)
-        return wrong(
-            case, first
-        ), "" if case.scenario == self.roles.scenario else case.scenario or ""
+        scope = "" if case.scenario == self.roles.scenario else case.scenario or ""
+        return wrong(case, first), scope
 
     def _simpler(self, case: Case) -> Iterator[Case]:
         """The case with no scenario and then, for a combination, with each of its parts."""

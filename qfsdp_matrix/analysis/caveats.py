@@ -2,28 +2,25 @@
 
 from collections.abc import Iterable
 
-from qfsdp_matrix.analysis import words, works
+from qfsdp_matrix.analysis import words
 from qfsdp_matrix.analysis.notes import gpu_warnings, note_for, processor_note
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results
 
 EMULATED = "its kernels were emulated; a GPU's have further rules, such as sizes that divide by 16"
+OF_THE_MODEL = "of the model is quantized"
 ON_GPUS = "on GPUs, where FSDP2 rewrites its codes"
-_MOST_NAMES = 4
-
-
-def coverage(share: float) -> str:
-    return f"only {share:.0%} of the model is quantized"
+_MOST = 0.7  # an output head and an embedding that stay float leave more than this
 
 
 def of_cell(cell: Cell, results: Results) -> list[str]:
     """The limits of what one cell shows."""
     said = []
     if cell.status == "pass" and cell.backend != results.run.roles.control:
-        if (share := works.small_coverage(cell)) is not None:
-            said.append(coverage(share))
-        if isinstance(reach := cell.metrics.get("quantizable_fraction"), float) and reach < 0.7:
+        if isinstance(share := cell.metrics.get("quantized_fraction"), float) and share < _MOST:
+            said.append(f"only {share:.0%} {OF_THE_MODEL}")
+        if isinstance(reach := cell.metrics.get("quantizable_fraction"), float) and reach < _MOST:
             said.append(f"the saving is judged on the {reach:.0%} of the weights in Linear layers")
     if cell.status == "pass" and cell.metrics.get("emulated"):
         said.append(EMULATED)
@@ -49,8 +46,8 @@ def silent(assessment: Assessment) -> str:
     rest = (cell for cell in assessment.silent if cell.scenario != own)
     other = [cell.scenario or "" for cell in rest if cell.finding not in known]
     other = [name for name in other if assessment.roles.gpu not in name.split("+")]
-    places = [ON_GPUS] * assessment.is_wrong_on_gpus
-    places += [f"in {_some(here)}"] * bool(here) + [f"under {_some(other)}"] * bool(other)
+    places = [ON_GPUS] * bool(assessment.gpu_fault)
+    places += [f"in {words.some(here)}"] * bool(here) + [f"under {words.some(other)}"] * bool(other)
     return f"wrong with no error {', and '.join(places)}" if places else ""
 
 
@@ -74,14 +71,3 @@ def also_wrong(shown: list[Assessment]) -> str:
     scenarios = ([n for n in cell.case.scenarios if n != cure] for cell in elsewhere(shown))
     said = [words.for_scenario(ids.combined(own or [shown[0].roles.scenario])) for own in scenarios]
     return f"silently wrong with {', and with '.join(dict.fromkeys(said))}" if said else ""
-
-
-def warnings(assessment: Assessment, results: Results) -> list[str]:
-    return [*filter(None, [silent(assessment)]), *of_cells(assessment.cells, results)]
-
-
-def _some(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    if len(names) <= _MOST_NAMES:
-        return ", ".join(names)
-    return f"{', '.join(names[: _MOST_NAMES - 1])} and {len(names) - _MOST_NAMES + 1} more"

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from qfsdp_matrix.analysis.words import some
 from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
 from qfsdp_matrix.results.signatures import by_signature
 
@@ -23,10 +24,6 @@ class Finding:
     def scripted(self, results: Results) -> Cell:
         """The cell whose script these results hold, or should."""
         return next((cell for cell in self.cells if cell.id in results.scripts), self.example)
-
-    @property
-    def summary(self) -> str:
-        return self.example.cause or self.example.message.strip().partition("\n")[0]
 
 
 def findings(results: Results, cells: Iterable[Cell] | None = None) -> list[Finding]:
@@ -54,18 +51,14 @@ def titles(found: Sequence[Finding]) -> dict[str, str]:
 
 
 def _title_parts(finding: Finding) -> list[str]:
-    def only(values: Iterable[str | None]) -> str:
-        distinct = list(dict.fromkeys(filter(None, values)))
-        return ", ".join(distinct[:3]) + (f" and {len(distinct) - 3} more" if distinct[3:] else "")
-
     cell, cells = finding.example, finding.cells
-    said = re.sub(r", (arg_)?types=.*", "", finding.summary) or cell.status
+    said = re.sub(r", (arg_)?types=.*", "", cell.summary) or cell.status
     return [
         f"{cell.blame or cell.backend}: {said if len(said) <= 170 else said[:167] + '...'}",
-        only(c.recipe for c in cells),
-        only(f"{c.fsdp}/{c.order}" if c.fsdp else "ops" for c in cells),
-        only(c.scenario for c in cells),
-        only(c.check for c in cells),
+        some(c.recipe for c in cells),
+        some(f"{c.fsdp}/{c.order}" if c.fsdp else "ops" for c in cells),
+        some(c.scenario for c in cells),
+        some(c.check for c in cells),
         cell.frame,
         finding.signature,
     ]

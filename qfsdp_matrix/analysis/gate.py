@@ -40,9 +40,8 @@ class Change:
         if self.waiver:
             return False
         silent = self.kind == "new_cell" and self.cell.status == "wrong"
-        return self.kind in ("regression", "figure") or (
-            strict and (silent or self.kind == "new_pass")
-        )
+        is_news = silent or self.kind == "new_pass"
+        return self.kind in ("regression", "figure") or (strict and is_news)
 
 
 @dataclass
@@ -164,19 +163,15 @@ def decide(
         decision.unfit.append(
             "The run is unfinished. Finish it with --resume, or merge every part."
         )
-    environment = results.environment
-    for cell_id in old | new:
-        if cell_id in scope:
-            decision.changes += compare(
-                old.get(cell_id), new.get(cell_id), baseline, results, waivers
-            )
+    for name in (cell_id for cell_id in old | new if cell_id in scope):
+        decision.changes += compare(old.get(name), new.get(name), baseline, results, waivers)
     if not decision.failed:
         judged = [cell for run in (results, baseline) for cell in run.cells if cell.id in scope]
         require_it_ran(judged, results.run.roles.control, named=bool(only))
     for waiver in waivers:
         if not any(ids.matches(waiver.id, cell_id) for cell_id in old | new):
             decision.idle_waivers.append((waiver, "matches no cell"))
-        elif not waiver.when.holds(environment):
+        elif not waiver.when.holds(results.environment):
             decision.idle_waivers.append((waiver, "is for another environment"))
         elif not any(change.waiver is waiver for change in decision.changes):
             decision.idle_waivers.append((waiver, "matches no change"))
@@ -191,9 +186,8 @@ def as_test(
     for change in changes:
         if change.fails(strict=False) or (old is None and new.status in RED and not change.waiver):
             return "fail", change
-    if waived := next(
-        (c for c in changes if c.waiver and (c.figure or new.status != "pass")), None
-    ):
+    excused = (c for c in changes if c.waiver and (c.figure or new.status != "pass"))
+    if waived := next(excused, None):
         return "xfail", waived
     if new.status == "pass":
         return "pass", None

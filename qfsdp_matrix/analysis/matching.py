@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from qfsdp_matrix.analysis import tracebacks
 from qfsdp_matrix.analysis.findings import Finding, findings
-from qfsdp_matrix.analysis.notes import KnownError, known_errors, note_for
+from qfsdp_matrix.analysis.notes import KNOWN_ERRORS, NOTES, KnownError, Note, note_for
 from qfsdp_matrix.analysis.tracebacks import Raised, squashed
 from qfsdp_matrix.results.cells import LOUD, Cell, Results
 
@@ -94,17 +94,8 @@ def _overlap(raised: Raised, cell: Cell) -> float:
     return sum(any(f.is_in(file) for f in raised.frames) for file in files) / (len(files) or 1)
 
 
-def _by_a_note(raised: Raised, finding: Finding) -> list[Cell]:
-    """The cells whose note knows this wording, from another release or device."""
-    known: dict[int, bool] = {}
-    cells = []
-    for cell in finding.cells:
-        if (note := note_for(cell)) and note.pasted:
-            if id(note) not in known:
-                there = re.search(note.pasted_in, raised.stack) or not note.pasted_in
-                known[id(note)] = bool(there and re.search(note.pasted, raised.message, re.VERBOSE))
-            cells += [cell] * known[id(note)]
-    return cells
+def _is_worded_as(raised: Raised, known: Note | KnownError) -> bool:
+    return bool(known.pasted and re.search(known.pasted, raised.message, re.VERBOSE))
 
 
 def _verdict(raised: Raised, cell: Cell) -> bool | None:
@@ -141,8 +132,10 @@ def _verdict(raised: Raised, cell: Cell) -> bool | None:
 
 
 def _matches(raised: Raised, run: Results, found: list[Finding]) -> Iterator[Match]:
+    # A note may know this wording from another release or device.
+    notes = [n for n in NOTES if _is_worded_as(raised, n) and re.search(n.pasted_in, raised.stack)]
     for finding in found:
-        noted = _by_a_note(raised, finding)
+        noted = [cell for cell in finding.cells if notes and note_for(cell) in notes]
         verdict = True if noted else _verdict(raised, finding.example)
         if verdict is None:
             continue
@@ -164,9 +157,7 @@ def matching(paste: str, runs: Sequence[Results]) -> list[Match]:
     They come from the first run that has any.
     """
     raised, related = tracebacks.exceptions(paste), list[Match]()
-    raised = (
-        raised[: _MOST_EXCEPTIONS // 2] + raised[_MOST_EXCEPTIONS // 2 :][-_MOST_EXCEPTIONS // 2 :]
-    )
+    del raised[_MOST_EXCEPTIONS // 2 : -_MOST_EXCEPTIONS // 2]  # of many, the first and the last
     for run in runs:
         loud = [f for f in findings(run) if f.example.status in LOUD | {"unsupported"}]
         best: dict[str, Match] = {}
@@ -185,10 +176,10 @@ def without_a_cell(paste: str) -> list[KnownError]:
     raised = tracebacks.exceptions(paste)[-_MOST_EXCEPTIONS:]
 
     def fits(error: KnownError, each: Raised) -> bool:
-        there = not each.frames or re.search(error.pasted_in, each.stack)
-        return bool(there and re.search(error.pasted, each.message, re.VERBOSE))
+        is_there = not each.frames or bool(re.search(error.pasted_in, each.stack))
+        return is_there and _is_worded_as(each, error)
 
-    return [error for error in known_errors() if any(fits(error, each) for each in raised)]
+    return [error for error in KNOWN_ERRORS if any(fits(error, each) for each in raised)]
 
 
 def patterns(finding: Finding) -> list[str]:

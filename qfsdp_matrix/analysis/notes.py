@@ -5,7 +5,6 @@ import tomllib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell
@@ -46,24 +45,14 @@ class KnownError:
     advice: str
 
 
-@cache
-def _file() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("notes.toml").read_text(encoding="utf-8"))
-
-
-@cache
-def notes() -> list[Note]:
-    return [Note(**entry) for entry in _file()["note"]]
-
-
-@cache
-def known_errors() -> list[KnownError]:
-    return [KnownError(**entry) for entry in _file()["error"]]
+_FILE = tomllib.loads(Path(__file__).with_name("notes.toml").read_text(encoding="utf-8"))
+NOTES = [Note(**entry) for entry in _FILE["note"]]
+KNOWN_ERRORS = [KnownError(**entry) for entry in _FILE["error"]]
 
 
 @cache
 def _worded(text: str) -> list[Note]:
-    return [note for note in notes() if re.search(note.match, text)]
+    return [note for note in NOTES if re.search(note.match, text)]
 
 
 def note_for(cell: Cell) -> Note | None:
@@ -80,14 +69,12 @@ def gpu_warnings(cell: Cell) -> list[str]:
     """Faults that others have reported on GPUs, which a pass on a CPU cannot rule out."""
     return [
         f"reported on GPUs, and not reproduced here: {entry['text']} ({entry['source']})"
-        for entry in _file()["gpu"]
+        for entry in _FILE["gpu"]
         if re.fullmatch(entry["cells"], cell.id)
     ]
 
 
 def processor_note(cell: Cell) -> str | None:
     """What to say of a cell whose status is known to turn on the CPU that it runs on."""
-    for entry in _file()["processor"]:
-        if re.fullmatch(entry["cells"], cell.id):
-            return str(entry["text"])
-    return None
+    fitting = (entry for entry in _FILE["processor"] if re.fullmatch(entry["cells"], cell.id))
+    return next((entry["text"] for entry in fitting), None)

@@ -10,6 +10,7 @@ from qfsdp_matrix.results.cells import Cell, Results, Roles
 
 LONGEST = 1000  # characters
 _LONGEST_SPELLING = 7  # in parts, as load_in_4bit has three
+_DENIALS = ("no", "without")
 
 
 @dataclass
@@ -75,10 +76,7 @@ def _words_in(text: str, spellings: dict[str, Word]) -> tuple[list[Word], list[s
             at += 1
             continue
         word = spellings["".join(parts[at:end]).lower()]
-        denied = word.kind in ("scenario", "untested") and parts[at - 1].lower() in (
-            "no",
-            "without",
-        )
+        denied = word.kind in ("scenario", "untested") and parts[at - 1].lower() in _DENIALS
         if word.kind != "filler" and not denied:
             found.append(word)
         at = end

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from qfsdp_matrix.analysis import works
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Roles
@@ -68,9 +67,3 @@ def nearest(wish: Wish, assessments: list[Assessment], roles: Roles) -> Assessme
             if (each.saves_memory or not must_save) and not each.silent:
                 return each
     return None
-
-
-def unestablished(wish: Wish, assessments: Iterable[Assessment]) -> list[works.Answer]:
-    """The answers that are neither yes nor no."""
-    answers = (each.answers[wish.purpose] for each in assessments if wish.covers(each))
-    return [answer for answer in answers if not (answer.works or answer.fails)]

@@ -1,7 +1,7 @@
 """Which versions a run really tried, and how a finding fares in other runs."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from qfsdp_matrix.analysis.findings import Finding
@@ -16,9 +16,7 @@ def versions(results: Results, cells: Collection[Cell] | None = None) -> dict[st
     """Of torch, and of the packages that these cells ran. By default, the run's."""
     ran = [c for c in (results.cells if cells is None else cells) if c.status != "untested"]
     users = {cell.backend for cell in ran}
-    users |= {
-        name for scenario in {c.scenario for c in ran} for name in (scenario or "").split("+")
-    }
+    users.update(*(scenario.split("+") for scenario in {cell.scenario or "" for cell in ran}))
     if (results.environment.model or "").startswith("hf:"):
         users.add(results.run.roles.framework)
     owners = results.run.packages
@@ -37,16 +35,14 @@ def versions(results: Results, cells: Collection[Cell] | None = None) -> dict[st
 
 def fates(
     finding: Finding, own: Results, runs: Sequence[Results], by_id: Sequence[dict[str, Cell]]
-) -> list[tuple[Fate, Cell | None]]:
-    """In each run, whose cells `by_id` has: what became of it, and a cell that shows that."""
+) -> Iterator[tuple[Results, Fate, Cell | None]]:
+    """Each run, whose cells `by_id` has, with what became of it, and a cell that shows that."""
     needs = own.environment.cpu_features if all(map(processor_note, finding.cells)) else []
-    found: list[tuple[Fate, Cell | None]] = []
     for run, cells in zip(runs, by_id, strict=True):
         fate, cell = _fate(finding, cells)
         # A pass on a processor that cannot show the fault says nothing of it.
         is_blind = fate != "affected" and not {*needs} <= {*run.environment.cpu_features}
-        found.append(("not run", None) if is_blind else (fate, cell))
-    return found
+        yield (run, "not run", None) if is_blind else (run, fate, cell)
 
 
 def _fate(finding: Finding, cells: dict[str, Cell]) -> tuple[Fate, Cell | None]:

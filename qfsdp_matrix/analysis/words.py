@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from qfsdp_matrix.results.cells import Results
 from qfsdp_matrix.results.ids import Case
@@ -32,16 +31,10 @@ class Word:
     remark: str = ""
 
 
-@cache
-def _file() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("words.toml").read_text(encoding="utf-8"))
-
-
-@cache
-def _table() -> list[Word]:
-    kinds = {kind: own for kind, own in _file().items() if kind not in ("fillers", "recipes")}
-    listed = [Word(kind, say, **rest) for kind, own in kinds.items() for say, rest in own.items()]
-    return [*listed, Word("filler", "", _file()["fillers"])]
+_FILE = tomllib.loads(Path(__file__).with_name("words.toml").read_text(encoding="utf-8"))
+_SETTINGS: dict[str, str] = _FILE.pop("recipes")
+_FILLERS = Word("filler", "", _FILE.pop("fillers"))
+_WORDS = [Word(kind, say, **rest) for kind, own in _FILE.items() for say, rest in own.items()]
 
 
 def plain(text: str) -> str:
@@ -51,12 +44,12 @@ def plain(text: str) -> str:
 def recipes_of(runs: Iterable[Results]) -> list[str]:
     """Each `backend/recipe`, the most used first."""
     ran = dict.fromkeys(f"{cell.backend}/{cell.recipe}" for run in runs for cell in run.cells)
-    return list({name: None for name in _file()["recipes"] if name in ran} | ran)
+    return list({name: None for name in _SETTINGS if name in ran} | ran)
 
 
 def spellings(runs: list[Results]) -> dict[str, Word]:
     """The table's words and then the names in these runs, by each `plain` spelling."""
-    known = list(_table())
+    known = [*_WORDS, _FILLERS]
     for name in recipes_of(runs):
         backend, _, recipe = name.partition("/")
         known.append(Word("library", backend, recipes=f"^{re.escape(backend)}/"))
@@ -77,7 +70,7 @@ def spellings(runs: list[Results]) -> dict[str, Word]:
 
 def setting(recipe: str) -> str:
     """What a user writes to get this `backend/recipe`."""
-    return str(_file()["recipes"].get(recipe, recipe.partition("/")[2].replace("_", " ")))
+    return _SETTINGS.get(recipe, recipe.partition("/")[2].replace("_", " "))
 
 
 def for_recipe(case: Case) -> str:
@@ -86,9 +79,15 @@ def for_recipe(case: Case) -> str:
 
 @cache
 def for_scenario(scenario: str) -> str:
-    said = {word.value: word.say for word in reversed(_table()) if word.kind == "scenario"}
+    said = {word.value: word.say for word in reversed(_WORDS) if word.kind == "scenario"}
     return listed([said.get(name, name.replace("_", " ")) for name in scenario.split("+")])
 
 
 def listed(names: list[str], joint: str = "and") -> str:
     return f"{', '.join(names[:-1])} {joint} {names[-1]}" if names[1:] else "".join(names)
+
+
+def some(names: Iterable[str | None]) -> str:
+    """The distinct ones or, if there are many, the first three."""
+    own = list(dict.fromkeys(filter(None, names)))
+    return f"{', '.join(own[:3])} and {len(own) - 3} more" if own[4:] else ", ".join(own)

@@ -1,7 +1,6 @@
 """What "works" means, for every command and view."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,7 +24,6 @@ USES = PURPOSES | {
 """Each works if all of its checks pass."""
 
 FAILS = RED | {"unsupported"}
-_MOST = 0.7  # an output head and an embedding that stay float leave more than this
 _SAVES = 0.95
 
 
@@ -84,20 +82,16 @@ class Assessment:
     def on_gpus(self, use: str) -> Answer:
         """The answer for people who will run it on GPUs."""
         answer = self.loading if use == LOADING else self.answers[use]
-        if answer.works and self._gpu_fault and use != ADAPTERS:
-            return Answer("wrong", self._gpu_fault)
+        if answer.works and self.gpu_fault and use != ADAPTERS:
+            return Answer("wrong", self.gpu_fault)
         return answer
 
     def works_for(self, use: str) -> bool:
         """Whether it can be recommended, to people who will run it on GPUs."""
-        return use in self.answers and self.answers[use].works and not self.is_wrong_on_gpus
-
-    @property
-    def is_wrong_on_gpus(self) -> bool:
-        return self._gpu_fault is not None
+        return use in self.answers and self.answers[use].works and not self.gpu_fault
 
     @cached_property
-    def _gpu_fault(self) -> Cell | None:
+    def gpu_fault(self) -> Cell | None:
         on_gpus = (cell for cell in self.silent if self.roles.gpu in cell.case.scenarios)
         return next((cell for cell in on_gpus if cell.check == "forward"), None)
 
@@ -105,12 +99,13 @@ class Assessment:
     def faults(self) -> list[Cell]:
         """Where it is silently wrong in its own scenario. Their number says how harmful it is."""
         own = {cell.check: cell for cell in reversed(self.cells) if cell.status == "wrong"}
-        return [*filter(None, [self._gpu_fault]), *reversed(own.values())]
+        return [*filter(None, [self.gpu_fault]), *reversed(own.values())]
 
     def _answer(self, checks: tuple[str, ...]) -> Answer:
         own = [cell for check in checks for cell in self.cells if cell.check == check]
         if failed := [cell for cell in own if cell.status in FAILS]:
-            return Answer((cell := worst(failed)).status, cell)
+            worst = min(failed, key=lambda cell: WORST_FIRST.index(cell.status))
+            return Answer(worst.status, worst)
         unsure = next((c for c in own if c.status != "pass" and c.check != EXPORT), None)
         if unsure or {*checks} - {EXPORT} - {cell.check for cell in own}:
             return Answer("untested", unsure)
@@ -144,10 +139,6 @@ class Assessment:
     @property
     def saves_memory(self) -> bool:
         return self.claims.saves_memory and self.share is not None and self.share < 1
-
-
-def worst(cells: Iterable[Cell]) -> Cell:
-    return min(cells, key=lambda cell: WORST_FIRST.index(cell.status))
 
 
 def key(case: Case) -> Case:
@@ -187,11 +178,10 @@ def assess(results: Results) -> dict[Case, Assessment]:
     wrong: dict[Case, list[Cell]] = defaultdict(list)
     for cell in results.cells:
         if cell.fsdp:
-            groups[Case(cell.backend, cell.recipe, cell.fsdp, cell.order, cell.scenario)].append(
-                cell
-            )
+            case = Case(cell.backend, cell.recipe, cell.fsdp, cell.order, cell.scenario)
+            groups[case].append(cell)
             if cell.status == "wrong":
-                wrong[setup(cell.case)].append(cell)
+                wrong[setup(case)].append(cell)
     said = claims(results)
     return {
         case: Assessment(
@@ -225,18 +215,3 @@ def _told_by(cells: list[Cell]) -> Claims:
     # Only frozen recipes have `adapter_resume`, which came with `resume`.
     frozen = "adapter_resume" in checks or (saves and "resume" not in checks)
     return Claims(trainable=not frozen, saves_memory=saves)
-
-
-def partly_quantized(results: Results) -> dict[Case, float]:
-    """The cases whose passes cover much less than the model, with the share that they cover."""
-    return {
-        cell.case: share
-        for cell in results.cells
-        if (share := small_coverage(cell)) is not None and cell.backend != results.run.roles.control
-    }
-
-
-def small_coverage(cell: Cell) -> float | None:
-    share = cell.metrics.get("quantized_fraction")
-    small = isinstance(share, int | float) and share < _MOST and cell.status == "pass"
-    return share if small else None

@@ -12,4 +12,4 @@ def watch(folder: str | os.PathLike[str], steps: int = 3) -> None:
     """
     from . import watcher  # which imports torch
 
-    watcher.start(folder, steps)
+    watcher.Watcher(folder, steps)

@@ -94,10 +94,8 @@ class Inventory:
                 self._take(key, dict(vars(parameter)), module, "attribute")
         for path, module in modules:
             for name, value in list(vars(module).items()):
-                if (
-                    name not in torch_private.MODULE_INTERNALS
-                    and (module, name) not in self._places
-                ):
+                is_managed = (module, name) in self._places
+                if not (is_managed or name in torch_private.MODULE_INTERNALS):
                     self._take(f"{path}.{name}", value, module, "attribute")
 
     def _take(self, key: str, value: Any, module: nn.Module, kind: str) -> None:
@@ -114,9 +112,8 @@ class Inventory:
     def first_peer(self) -> int:
         """Equal on the ranks that should agree on what is whole."""
         found = (torch_private.first_peer(unit) for unit in self.units)
-        return next(
-            (rank for rank in found if rank is not None), 0 if not self.shards else dist.get_rank()
-        )
+        otherwise = dist.get_rank() if self.shards else 0
+        return next((rank for rank in found if rank is not None), otherwise)
 
     def data(self, key: str) -> Any:
         """This rank's values of a parameter."""

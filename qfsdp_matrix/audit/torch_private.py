@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from torch.optim import optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["TorchDispatchMode"]
-
 unwatched: Callable[[], Any] = _disable_current_modes
 unintercepted: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -123,10 +121,8 @@ def shards(unit: Any) -> Iterator[tuple[list[tuple[nn.Module, str]], Shard]]:
 def fsdp_buffers(unit: Any) -> list[Tensor]:
     """The memory that FSDP keeps shards in, and gathers them into."""
     if is_fsdp2(unit):
-        own = [
-            (*p.all_gather_outputs, *p._unsharded_inner_tensors) for p in _fsdp2_parameters(unit)
-        ]
-        return [tensor for tensors in own for tensor in tensors]
+        own = _fsdp2_parameters(unit)
+        return [t for p in own for t in (*p.all_gather_outputs, *p._unsharded_inner_tensors)]
     if is_fsdp1(unit) and unit._handle is not None:
         flat = unit._handle.flat_param
         return [flat, *(value for value in vars(flat).values() if isinstance(value, Tensor))]
@@ -143,9 +139,8 @@ def gathered_parts(unit: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """While an FSDP2 unit is gathered: each parameter, and where this rank's shard came to lie."""
     for each in _fsdp2_parameters(unit):
         if each.sharded_state.name == "UNSHARDED" and each.fsdp_placement.dim == 0:
-            start = (
-                getattr(each.mesh_info, "shard_mesh_rank", 0) * each.padded_sharded_param_size[0]
-            )
+            rank = getattr(each.mesh_info, "shard_mesh_rank", 0)
+            start = rank * each.padded_sharded_param_size[0]
             whole, rows = local(each._unsharded_param), each.sharded_size[0]
             if not is_wrapper(whole):
                 yield each.sharded_param, whole.detach()[start : start + rows]

@@ -34,10 +34,8 @@ class Reads(torch_private.TorchDispatchMode):
 
     def _note(self, tensor: Tensor) -> None:
         try:
-            is_wrapper = torch_private.is_wrapper(tensor)
-            self.storages.update(
-                map(storage_id, tensors.leaves(tensor) if is_wrapper else [tensor])
-            )
+            parts = tensors.leaves(tensor) if torch_private.is_wrapper(tensor) else [tensor]
+            self.storages.update(map(storage_id, parts))
         except RuntimeError:  # a sparse tensor has no storage
             pass
 
@@ -121,10 +119,8 @@ class Watched:
         """Names, sizes and digests, and nothing from which a weight could be had."""
         held = self._held
         self._note_digests()
-        lost, doubtful = self._unsaved or (
-            [],
-            [k for k, w in held.wholes.items() if w.kind == "attribute"],
-        )
+        loose = [key for key, whole in held.wholes.items() if whole.kind == "attribute"]
+        lost, doubtful = self._unsaved or ([], loose)
         used = (self._read if self.is_traced else held.wholes.keys()) - self._caches
         should_agree = {
             key: digest

@@ -25,13 +25,6 @@ FORMAT = 1
 _MOST_MODELS = 64
 
 
-def start(folder: str | os.PathLike[str], steps: int) -> "Watcher":
-    if steps < 1:
-        raise ValueError(f"steps must be at least 1, not {steps}.")
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    return Watcher(Path(folder).resolve(), steps)
-
-
 def _hook(method: Callable[..., None]) -> Callable[..., None]:
     """Only a rank is watched, and a fault of ours ends the watching and not the job."""
 
@@ -49,8 +42,11 @@ def _hook(method: Callable[..., None]) -> Callable[..., None]:
 
 
 class Watcher:
-    def __init__(self, folder: Path, steps: int) -> None:
-        self._folder, self._wanted = folder, steps
+    def __init__(self, folder: str | os.PathLike[str], steps: int) -> None:
+        if steps < 1:
+            raise ValueError(f"steps must be at least 1, not {steps}.")
+        self._folder, self._wanted = Path(folder).resolve(), steps
+        self._folder.mkdir(parents=True, exist_ok=True)
         self.is_over = False
         self._rank: tuple[int, int] | None = None
         self._models: dict[nn.Module, Watched] = {}

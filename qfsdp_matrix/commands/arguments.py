@@ -5,8 +5,9 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from qfsdp_matrix.planning.settings import DEVICES, LAUNCHERS, PROFILES, Execution, Selection
 
@@ -37,6 +38,10 @@ def _part(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _repeatable(add: Any, flag: str, dest: str, metavar: str, text: str, **more: Any) -> None:
+    add(flag, dest=dest, metavar=metavar, help=text, action="append", default=[], **more)
+
+
 def add_selection(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "selection", "An axis flag may repeat, and replaces the profile's choice for that axis."
@@ -46,32 +51,17 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         "--profile",
         choices=PROFILES,
         default="default",
-        help="a first look; one recipe of each backend; every recipe (default); every scenario too",
+        help="from a first look to every scenario; docs/running.md describes each",
     )
-    for flag, dest, metavar, text in (
-        ("--backend", "backends", "B", "such as torchao, bitsandbytes, modelopt or native"),
-        ("--recipe", "recipes", "R", "such as nf4; `doctor` lists them"),
-        ("--fsdp", "fsdp", "F", "fsdp1 or fsdp2"),
-        ("--order", "orders", "O", "quantize `before` or `after` sharding"),
-        (
-            "--scenario",
-            "scenarios",
-            "S",
-            "such as uneven, or several at once: mixed_bf16+recompute",
-        ),
-        ("--check", "checks", "C", "such as forward or checkpoint; `op` for the op cells"),
-        ("--adapter", "adapters", "FILE.py:CLASS", "your own adapter; alone unless --backend"),
-    ):
-        add(flag, dest=dest, metavar=metavar, action="append", default=[], help=text)
-    add(
-        "--world-size",
-        dest="world_sizes",
-        metavar="N",
-        type=int,
-        action="append",
-        default=[],
-        help="the number of ranks",
-    )
+    axis = partial(_repeatable, add)
+    axis("--backend", "backends", "B", "such as torchao, bitsandbytes, modelopt or native")
+    axis("--recipe", "recipes", "R", "such as nf4; `doctor` lists them")
+    axis("--fsdp", "fsdp", "F", "fsdp1 or fsdp2")
+    axis("--order", "orders", "O", "quantize `before` or `after` sharding")
+    axis("--scenario", "scenarios", "S", "such as uneven, or several at once: mixed_bf16+recompute")
+    axis("--check", "checks", "C", "such as forward or checkpoint; `op` for the op cells")
+    axis("--adapter", "adapters", "FILE.py:CLASS", "your own adapter; alone unless --backend")
+    axis("--world-size", "world_sizes", "N", "the number of ranks", type=int)
     add("--model", metavar="hf:NAME_OR_DIR|FILE.py:FACTORY", help="run the checks on your model")
     add("--layers", metavar="N", type=_whole(1, 1000), help="N layers, with random weights")
     add("--seed", metavar="N", type=_whole(0, 2**32 - 1), default=0, help="for weights and data")
@@ -126,10 +116,8 @@ def parser() -> argparse.ArgumentParser:
     gate.add_argument("results", metavar="RESULTS", type=Path)
     gate.add_argument("--waivers", metavar="FILE", type=Path, help="TOML: changes to excuse")
     gate.add_argument("--strict", action="store_true", help="fail on new passes too")
-    for flag, dest, metavar in (("--only", "only", "PATTERN"), ("--backend", "backends", "B")):
-        gate.add_argument(
-            flag, dest=dest, metavar=metavar, action="append", default=[], help="judge only these"
-        )
+    _repeatable(gate.add_argument, "--only", "only", "PATTERN", "judge only these")
+    _repeatable(gate.add_argument, "--backend", "backends", "B", "judge only these")
     gate.add_argument("--format", choices=("text", "markdown"), default="text")
     gate.add_argument("--markdown", metavar="FILE", type=Path, help="also append Markdown to FILE")
 
@@ -167,7 +155,7 @@ def parser() -> argparse.ArgumentParser:
     add("old", metavar="OLD", help="the earlier version")
     add("new", metavar="NEW", help="a later one, in which the outcome is another")
     add("--cache", metavar="DIR", type=Path, help="for releases; default: under XDG_CACHE_HOME")
-    add("--adapter", dest="adapters", metavar="FILE.py:CLASS", action="append", default=[])
+    _repeatable(add, "--adapter", "adapters", "FILE.py:CLASS", "your own adapter")
     add("--model", metavar="hf:NAME_OR_DIR|FILE.py:FACTORY")
     add("--layers", metavar="N", type=_whole(1, 1000))
     add("--seed", metavar="N", type=_whole(0, 2**32 - 1))
@@ -177,9 +165,7 @@ def parser() -> argparse.ArgumentParser:
     repro = command("repro", "write one cell as a Python file that needs no harness")
     repro.add_argument("cell", metavar="CELL")
     repro.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
-    repro.add_argument(
-        "--adapter", dest="adapters", metavar="FILE.py:CLASS", action="append", default=[]
-    )
+    _repeatable(repro.add_argument, "--adapter", "adapters", "FILE.py:CLASS", "your own adapter")
     repro.add_argument("--seed", metavar="N", type=_whole(0, 2**32 - 1), default=0)
     repro.add_argument("--whole", action="store_true", help="the full check, however long")
     for asking in (explain, recommend, repro):

@@ -32,7 +32,10 @@ def main(args: argparse.Namespace) -> int:
     print(printable(text.report(audit)))
     if status:
         print(f"The job ended with status {status}.")
-        _explain(errors)
+    if status and ("Traceback" in errors or "Signal" in errors):
+        from qfsdp_matrix.commands import explain
+
+        print(explain.of_error(printable("\n".join(errors.splitlines())), None)[0])
     print(f"The report is in {folder / 'audit.json'}. It holds no weights and no data.")
     return _exit_code(audit)
 
@@ -43,16 +46,13 @@ def _report_again(folder: Path, was_named: bool) -> int:
     if not folder.is_dir():
         raise UsageError(f"there is no folder {folder}; name the one that the ranks wrote to")
     records, stored = _read(folder), folder / "audit.json"
-    if stored.exists() and all(_is_older(path, stored) for path in verdicts.rank_files(folder)):
+    times = (path.stat().st_mtime_ns for path in verdicts.rank_files(folder))
+    if stored.exists() and stored.stat().st_mtime_ns > max(times, default=-1):
         audit = _stored(stored)
     else:
         audit = _audit(folder, records, None)
     print(printable(text.report(audit)))
     return _exit_code(audit)
-
-
-def _is_older(path: Path, than: Path) -> bool:
-    return path.stat().st_mtime_ns < than.stat().st_mtime_ns
 
 
 def _stored(path: Path) -> dict[str, Any]:
@@ -106,10 +106,3 @@ class _EarlyReport:
         except (OSError, ValueError) as error:  # nothing of ours may end the job
             self._is_printed = True
             print(f"qfsdp-matrix: no report until the job ends: {error}", file=sys.stderr)
-
-
-def _explain(errors: str) -> None:
-    if "Traceback" in errors or "Signal" in errors:
-        from qfsdp_matrix.commands import explain
-
-        print(explain.of_error(printable("\n".join(errors.splitlines())), None)[0])

@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -23,6 +24,7 @@ from qfsdp_matrix.results.cells import Cell, Outcome, Results
 _PASSED_ON = ("model", "layers", "seed", "device", "timeout")
 # A library that is first imported in the middle of a check fails at that check's stage.
 _IN_AN_IMPORT = re.compile(r'File "[^/"]+(?:/__init__)?\.py", line \d+, in <module>')
+_say = partial(print, flush=True)  # a step may take minutes, and the output may be a pipe
 
 
 class _Untestable(Exception):
@@ -35,12 +37,8 @@ class _Trials:
     def __init__(self, args: argparse.Namespace, distribution: distributions.Distribution) -> None:
         self._distribution = distribution
         self._cache = Cache(args.cache, lambda text: _say(f"  {text}"))
-        self._run = [
-            "run",
-            args.cell,
-            "--no-code",
-            *(f"--adapter={adapter}" for adapter in args.adapters),
-        ]
+        self._run = ["run", args.cell, "--no-code"]
+        self._run += [f"--adapter={adapter}" for adapter in args.adapters]
         self._run += [f"--{k}={v}" for k in _PASSED_ON if (v := getattr(args, k)) is not None]
         self.cells: dict[Version, Cell] = {}
         self.recorded = True
@@ -116,33 +114,28 @@ def main(args: argparse.Namespace) -> int:
     if alike(first, last):
         _say(f"\nBoth ends agree, so there is nothing to search for: {_describe(last)}")
         return 1
-    change = first_change(releases, lambda version: trials.like(first, version))
+    before, *skipped, after = first_change(releases, lambda version: trials.like(first, version))
 
     _say("")
-    for side, version in (("Before", change.before), ("After", change.after)):
+    for side, version in (("Before", before), ("After", after)):
         _say(f"{side}, in {version}: {_describe(trials.cells[version])}")
-    if change.skipped:
-        skipped = ", ".join(map(str, change.skipped))
+    if skipped:
+        names = ", ".join(map(str, skipped))
         _say(
-            f"The change lies in the range {change.skipped[0]} to {change.after}, since {skipped}"
-            f" could not be tested. {change.after} is the first that is known to differ."
+            f"The change lies in the range {skipped[0]} to {after}, since {names} could not be"
+            f" tested. {after} is the first that is known to differ."
         )
-    if not alike(trials.cells[change.after], last):
+    if not alike(trials.cells[after], last):
         _say(f"There is a further change by {new}: {_describe(last)}")
-        _say(f"To find it, search again from {change.after} to {new}.")
-    _say(f"{name}=={change.after}")
+        _say(f"To find it, search again from {after} to {new}.")
+    _say(f"{name}=={after}")
     return 0
-
-
-def _say(text: str) -> None:
-    print(text, flush=True)  # a step may take minutes, and the output may be a pipe
 
 
 def _describe(outcome: Outcome) -> str:
     if outcome.status == "pass":
         return "pass"
-    detail = outcome.cause or outcome.message.strip().partition("\n")[0]
-    return f"{outcome.status}: {one_line(detail)}"
+    return f"{outcome.status}: {one_line(outcome.summary)}"
 
 
 def _version(text: str) -> Version:

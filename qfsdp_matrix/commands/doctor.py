@@ -42,10 +42,8 @@ def main(args: argparse.Namespace) -> int:
                 if None in groups and (failure := worker.import_failure(backend)):
                     groups[f"it fails to import: {failure.message}"] = groups.pop(None)
                 for reason, recipes in groups.items():
-                    names = " ".join(recipes)
-                    terminal.note(
-                        f"  cannot run {names}: {reason}" if reason else f"  can run {names}"
-                    )
+                    said = f"run {' '.join(recipes)}"
+                    terminal.note(f"  cannot {said}: {reason}" if reason else f"  can {said}")
                 if backend.name == session.matrix.suite.roles.control and None in groups:
                     ranks = min(2, config.max_ranks)
                     outcome = session.try_the_control(worker, ranks)
@@ -53,9 +51,7 @@ def main(args: argparse.Namespace) -> int:
         control = session.matrix.backends[session.matrix.suite.roles.control]
         for scenario, packages in session.matrix.suite.packages.items():
             reason = obstacle(control, next(iter(control.recipes.values())), env, packages)
-            versions = [f"{name} {env.packages.get(name)}" for name in packages]
+            found = ", ".join(f"{name} {env.packages.get(name)}" for name in packages)
             terminal.note(f"\nthe scenario {scenario}")
-            terminal.note(
-                f"  cannot run: {reason}" if reason else f"  can run: {', '.join(versions)}"
-            )
+            terminal.note(f"  cannot run: {reason}" if reason else f"  can run: {found}")
     return 0

@@ -15,6 +15,6 @@ def publish(results: Results, out: Output) -> None:
 def publish_anew(results: Results, folder: Path) -> list[str]:
     """Publish in a folder that may hold an earlier run, and return what to say of that one."""
     with Output(folder) as out:
-        archive = set_aside(folder)
+        moved = set_aside(folder)
         publish(results, out)
-    return [f"The earlier run in {folder} was moved to {archive}"] if archive else []
+    return [moved] if moved else []

@@ -1,8 +1,10 @@
 """The `recommend` command: the set-ups that work for a purpose, with their code."""
 
 import argparse
+import json
 import sys
 from collections.abc import Collection
+from importlib import metadata
 
 from qfsdp_matrix.analysis import questions, recommending, words, works
 from qfsdp_matrix.analysis.recommending import Wish
@@ -27,7 +29,7 @@ def main(args: argparse.Namespace) -> int:
     found = recommending.working(wish, every.values())
     entries = [recommendations.entry(each, wish.purpose, run, runs) for each in found]
     if args.format == "json":
-        print(recommendations.as_json(entries))
+        print(json.dumps(entries, indent=2))
     elif entries and args.all:
         print(recommendations.as_list(entries, wish, run))
     elif entries:
@@ -43,46 +45,25 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _wish(args: argparse.Namespace, runs: list[Results]) -> Wish:
-    try:
-        return _among(args, runs, *_names(runs))
-    except UsageError:
-        # A name that these runs lack may be a true one, of which they establish nothing.
-        from qfsdp_matrix.planning import plugins
-
-        backends, scenarios = _names(runs)
-        return _among(
-            args, runs, {*backends, *plugins.installed()}, {*scenarios, *plugins.suite().scenarios}
-        )
-
-
-def _names(runs: list[Results]) -> tuple[set[str], set[str]]:
-    pairs = {(cell.backend, cell.scenario) for run in runs for cell in run.cells}
-    scenarios = {name for _, scenario in pairs if scenario for name in scenario.split("+")}
-    return {backend for backend, _ in pairs}, scenarios
-
-
-def _among(
-    args: argparse.Namespace, runs: list[Results], backends: set[str], scenarios: set[str]
-) -> Wish:
     spellings = words.spellings(runs)
+    # A backend that these runs lack may be a true one, of which they establish nothing.
+    installed = metadata.entry_points(group="qfsdp_matrix.adapters").names
 
-    def named(label: str, kind: str, typed: str, names: Collection[str]) -> str:
-        if typed.strip() in names:
-            return typed.strip()
+    def named(label: str, kind: str, typed: str, also: Collection[str] = ()) -> str:
         own = {s: w.value or w.say for s, w in spellings.items() if w.kind == kind}
+        own |= {words.plain(name): name for name in also}
         start = words.plain(typed)
         begun = {name for spelling, name in own.items() if start and spelling.startswith(start)}
-        meant = ({own[start]} if start in own else begun) & {*names}
-        if len(meant) != 1:
-            raise unknown(label, typed, sorted(names))
-        return meant.pop()
+        if start not in own and len(begun) != 1:
+            raise unknown(label, typed, sorted(own.values()))
+        return own.get(start) or begun.pop()
 
     typed = args.scenario and args.scenario.split("+")
     return Wish(
         args.purpose,
-        args.backend and named("backend", "library", args.backend, backends),
-        args.fsdp and named("FSDP generation", "fsdp", args.fsdp, ids.GENERATIONS),
-        typed and ids.combined(named("scenario", "scenario", name, scenarios) for name in typed),
+        args.backend and named("backend", "library", args.backend, installed),
+        args.fsdp and named("FSDP generation", "fsdp", args.fsdp),
+        typed and ids.combined(named("scenario", "scenario", name) for name in typed),
         _like(args.like, runs) if args.like else (),
     )
 

@@ -4,7 +4,7 @@ import argparse
 import signal
 import time
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from functools import partial
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,10 +19,10 @@ from qfsdp_matrix.planning.settings import Execution, Selection
 from qfsdp_matrix.report import terminal
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Results
-from qfsdp_matrix.results.folder import PAGE, Output, saved_request, set_aside
+from qfsdp_matrix.results.folder import PAGE, SELECTION, Output, set_aside
 from qfsdp_matrix.runner import nodes
 
-_SELECTION = TypeAdapter(Selection)
+_AS_JSON = TypeAdapter(Selection)
 _FIXED = {
     "suite": "version of the suite",
     "plan": "selection of cells",
@@ -37,8 +37,8 @@ def main(args: argparse.Namespace) -> int:
     for stop in (signal.SIGINT, signal.SIGTERM):  # the second is how CI and Slurm ask
         signal.signal(stop, signal.default_int_handler)
     if resume and selection == Selection():
-        with suppress(ValidationError):
-            selection = _SELECTION.validate_json(saved_request(folder) or b"")
+        with suppress(OSError, ValidationError):  # take what the unfinished run was asked for
+            selection = _AS_JSON.validate_json((folder / SELECTION).read_bytes())
     job = nodes.torchrun_job()
     matrix = Matrix(selection, job.size if job else 2)
     if job and job.rank:
@@ -53,17 +53,17 @@ def main(args: argparse.Namespace) -> int:
         results = session.empty_results()
         if resume and (folder / files.NAME).exists():
             results = _continued(files.load(folder), results, selection == Selection())
-        elif archive := set_aside(folder):
-            terminal.note(f"The earlier run in {folder} was moved to {archive}")
-        out.start(results, _SELECTION.dump_json(matrix.selection))
+        elif moved := set_aside(folder):
+            terminal.note(moved)
+        out.start(results, _AS_JSON.dump_json(matrix.selection))
         try:
             _fill(results, session, out, not args.no_code)
-        except KeyboardInterrupt:
-            terminal.note(_how_to_resume("Interrupted", results, folder))
-            return 130
-        except RunStopped as reason:
-            terminal.note(_how_to_resume(f"The run stopped: {reason}", results, folder))
-            return 1
+        except (KeyboardInterrupt, RunStopped) as error:
+            stopped = isinstance(error, RunStopped)
+            reason = f"The run stopped: {error}" if stopped else "Interrupted"
+            saved = f"{len(results.cells)} of {results.run.planned} cells are saved in {folder}"
+            terminal.note(f"{reason}. {saved}; add --resume to finish.")
+            return 1 if stopped else 130
     terminal.summary(results)
     terminal.note(f"\nResults: {folder / files.NAME}\nReport:  {folder / PAGE}")
     if selection.profile == "quick":
@@ -79,6 +79,7 @@ def _fill(results: Results, session: Session, out: Output, code: bool) -> None:
         if not results.complete and (left := [c for c in checks if case.cell(c) not in done])
     }
     order = {cell_id: i for i, cell_id in enumerate(plan.cell_ids(session.matrix.plan))}
+    put_in_order = partial(results.cells.sort, key=lambda cell: order.get(cell.id, 0))
     started = time.monotonic()
     try:
         total = len(done) + len(plan.cell_ids(todo))
@@ -88,17 +89,13 @@ def _fill(results: Results, session: Session, out: Output, code: bool) -> None:
                 advance(cell)
         results.complete = len(results.cells) == results.run.planned
         if code:
-            _in_order(results, order)
+            put_in_order()
             for problem in add_code(results, session.matrix):
                 terminal.note(problem)
     finally:
-        _in_order(results, order)
+        put_in_order()
         results.run.seconds = round(results.run.seconds + time.monotonic() - started, 1)
         publish(results, out)
-
-
-def _in_order(results: Results, order: dict[str, int]) -> None:
-    results.cells.sort(key=lambda cell: order.get(cell.id, 0))
 
 
 def _continued(earlier: Results, fresh: Results, nothing_selected: bool) -> Results:
@@ -123,10 +120,3 @@ def _continued(earlier: Results, fresh: Results, nothing_selected: bool) -> Resu
                 " Repeat its arguments, or give --resume and --out alone"
             )
     return earlier
-
-
-def _how_to_resume(reason: str, results: Results, folder: Path) -> str:
-    return (
-        f"{reason}. {len(results.cells)} of {results.run.planned} cells are saved in {folder};"
-        " add --resume to finish."
-    )

@@ -43,9 +43,8 @@ def _sources(top: str, folders: list[str]) -> Iterator[tuple[Path, str]]:
         return
     spec = PathFinder.find_spec(top, folders) or importlib.util.find_spec(top)
     installed = [sysconfig.get_path("purelib"), *site.getsitepackages(), site.getusersitepackages()]
-    for place in map(
-        Path, (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
-    ):
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    for place in map(Path, places):
         if not any(place.is_relative_to(root) for root in installed):
             for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
                 if file.suffix == ".py":

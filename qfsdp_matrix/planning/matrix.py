@@ -42,7 +42,8 @@ class Matrix:
     def _as_saved(self, selection: Selection, saved: Mapping[str, Any]) -> Selection:
         """A checkpoint that is already quantized has one recipe."""
         for name, backend in self.backends.items():
-            recipe = plugins.recipe_of(backend, saved)
+            is_broken = "unknown" in backend.recipes
+            recipe = "" if is_broken else locators.load(backend.locator)().recipe_of(saved)
             if recipe not in backend.recipes:
                 continue
             if {*selection.backends} - {name} or {*selection.recipes} - {recipe}:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 from qfsdp_matrix.adapter import Recipe
@@ -122,10 +123,8 @@ class Planner:
             if selection.recipes:
                 recipes = [recipe for recipe in recipes if recipe.name in selection.recipes]
             elif selection.profile in ("quick", "smoke"):
-                usable = (
-                    r for r in recipes if self.suite.profile(selection.profile, f"{name}/{r.name}")
-                )
-                recipes = [*usable][:1]
+                has_scenarios = partial(self.suite.profile, selection.profile)
+                recipes = [r for r in recipes if has_scenarios(f"{name}/{r.name}")][:1]
             for recipe in recipes:
                 for case, check in self._candidates(name, recipe, selection, whole_cases):
                     if self.suite.needs(case, check).applies(recipe):

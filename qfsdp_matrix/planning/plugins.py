@@ -2,11 +2,10 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any
 
 from qfsdp_matrix import locators
 from qfsdp_matrix.adapter import Adapter, Recipe
@@ -62,13 +61,6 @@ def _describe(locator: str) -> Backend:
     return Backend(
         adapter.name, locator, by_name, adapter.packages, adapter.modules, adapter.on_request
     )
-
-
-def recipe_of(backend: Backend, saved: Mapping[str, Any]) -> str:
-    """The backend's recipe for a checkpoint's quantization config, or nothing."""
-    if "unknown" in backend.recipes:
-        return ""
-    return locators.load(backend.locator)().recipe_of(saved) or ""
 
 
 def control_locator() -> str:

@@ -29,14 +29,11 @@ _SCRATCH = "qfsdp-"
 _ABANDONED_SECONDS = 24 * 3600
 
 
-def default_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (home if home.is_absolute() else Path.home() / ".cache") / "qfsdp-matrix" / "releases"
-
-
 class Cache:
     def __init__(self, folder: Path | None = None, say: Callable[[str], None] = print) -> None:
-        self._folder, self._say = (folder or default_folder()).expanduser().resolve(), say
+        home = Path(os.environ.get("XDG_CACHE_HOME", ""))
+        default = (home if home.is_absolute() else Path("~/.cache")) / "qfsdp-matrix" / "releases"
+        self._folder, self._say = (folder or default).expanduser().resolve(), say
         if os.pathsep in str(self._folder):
             raise UsageError(
                 f"PYTHONPATH cannot hold {self._folder}, because of its {os.pathsep!r};"
@@ -57,8 +54,9 @@ class Cache:
             request = [r.requirement for r in revisions]
             request += [name for r in revisions for name in r.distribution.undeclared]
             answer = self._folder / "needs" / f"{_digest(request, _environment())}.json"
-            exact = None if sources else _recalled(answer)
-            if exact is None:
+            if answer.exists() and not sources:
+                exact = json.loads(answer.read_bytes())
+            else:
                 exact = _needs(revisions, [*flags, *request], scratch, variables)
                 if not sources:
                     answer.parent.mkdir(exist_ok=True)
@@ -106,33 +104,26 @@ def _needs(
     revisions: Sequence[Revision], request: list[str], scratch: Path, variables: dict[str, str]
 ) -> list[str]:
     """The exact releases that must go in front of the environment for this request."""
-    if any(r.distribution.name.lower() == "torch" and not _installed(r) for r in revisions):
+    if any(r.distribution.name.lower() == "torch" and _origin(r) != "release" for r in revisions):
         # torch finds CUDA's libraries by a path from its own files, so they must lie beside it.
         return pip.missing(["--ignore-installed", *request], scratch, variables)
     # A release that wants another torch then fails to install, and no outcome has two causes.
     constraint = scratch / "constraints.txt"
     constraint.write_text(f"torch=={metadata.version('torch')}\n")
     exact = pip.missing(["--constraint", constraint.as_uri(), *request], scratch, variables)
-    return exact + [r.requirement for r in revisions if _is_imitated(r)]
+    return exact + [r.requirement for r in revisions if _origin(r) == "checkout"]
 
 
-def _with_its_number(revision: Revision) -> metadata.Distribution | None:
-    with suppress(metadata.PackageNotFoundError):
-        found = metadata.distribution(revision.distribution.name)
-        if revision.version and is_release(found.version, revision):
-            return found
-    return None
+def _origin(revision: Revision) -> str:
+    """Whether the environment has this version as a "release", or as a "checkout", or neither.
 
-
-def _installed(revision: Revision) -> bool:
-    return _with_its_number(revision) is not None and not _is_imitated(revision)
-
-
-def _is_imitated(revision: Revision) -> bool:
-    """Whether the environment has a checkout with the release's number, which pip takes for it."""
-    found = _with_its_number(revision)
-    origin = json.loads(found.read_text("direct_url.json") or "{}") if found else {}
-    return "dir_info" in origin or "vcs_info" in origin
+    pip takes a checkout that has a release's number for that release.
+    """
+    found = next(iter(metadata.distributions(name=revision.distribution.name)), None)
+    if not (found and revision.version and is_release(found.version, revision)):
+        return ""
+    url = json.loads(found.read_text("direct_url.json") or "{}")
+    return "checkout" if "dir_info" in url or "vcs_info" in url else "release"
 
 
 def is_release(version: str, revision: Revision) -> bool:
@@ -145,13 +136,6 @@ def _environment() -> list[str]:
         f"{found.name} {found.version} {found.read_text('direct_url.json')}"
         for found in metadata.distributions()
     )
-
-
-def _recalled(answer: Path) -> list[str] | None:
-    try:
-        return list(json.loads(answer.read_bytes()))
-    except (OSError, ValueError):
-        return None
 
 
 def _digest(*parts: object) -> str:

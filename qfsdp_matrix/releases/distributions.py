@@ -1,7 +1,6 @@
 """What pip calls a package and a revision. noxfile.py imports this where only nox is installed."""
 
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,8 +31,14 @@ class Revision:
     checkout: Path | None = None
 
 
-_TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-BACKENDS = {backend: Distribution(**facts) for backend, facts in _TABLE.items()}
+BACKENDS = {
+    "torchao": Distribution("torchao", builds_with_torch=True),
+    "bitsandbytes": Distribution("bitsandbytes"),
+    "modelopt": Distribution("nvidia-modelopt", undeclared=["requests", "huggingface_hub"]),
+    "quanto": Distribution("optimum-quanto"),
+    # Otherwise its setup.py installs a CUDA extension with whichever `python` is on the PATH.
+    "hqq": Distribution("hqq", build_variables={"DISABLE_CUDA": "1"}),
+}
 
 
 def named(package: str) -> Distribution:

@@ -4,10 +4,10 @@ import json
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
@@ -31,8 +31,7 @@ class NotInstalled(Exception):
         super().__init__(reason)
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     versions: list[Version]
     """Those that fit this Python and platform, oldest first. Yanked ones are left out."""
     unreachable: str
@@ -56,10 +55,8 @@ def releases(name: str) -> Listing:
         raise UsageError(f"pip cannot list the releases of {name}: {NotInstalled(done.stderr)}")
     versions = set()
     for text in line[1].split(", ") if line else ():
-        try:
+        with suppress(InvalidVersion):
             versions.add(Version(Version(text).public))  # 2.13.0+cpu is a build of 2.13.0
-        except InvalidVersion:
-            continue
     # An index on a file store answers 403 for a package that it lacks.
     lacks = ("404", "403") if versions else ("404",)
     down = [

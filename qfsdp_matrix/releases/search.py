@@ -1,22 +1,11 @@
 """Finds the first release whose outcome differs from the oldest one's."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+
+from packaging.version import Version
 
 from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.results.signatures import symptom
-
-_Release = TypeVar("_Release")
-
-
-@dataclass(frozen=True)
-class Change(Generic[_Release]):
-    before: _Release
-    """The last release that is known to have the oldest one's outcome."""
-    skipped: Sequence[_Release]
-    """Those between the two, none of which could be tested. The change may lie in any."""
-    after: _Release
 
 
 def alike(one: Outcome, other: Outcome) -> bool:
@@ -25,9 +14,12 @@ def alike(one: Outcome, other: Outcome) -> bool:
 
 
 def first_change(
-    releases: Sequence[_Release], unchanged: Callable[[_Release], bool | None]
-) -> Change[_Release]:
-    """Bisect between two ends that differ. `unchanged` gives None for a release it cannot test."""
+    releases: Sequence[Version], unchanged: Callable[[Version], bool | None]
+) -> Sequence[Version]:
+    """Bisect between two ends that differ. `unchanged` gives None for a release it cannot test.
+
+    It returns the last release that is unchanged, the first that is not, and any between them.
+    """
     low, high = 0, len(releases) - 1
     skipped: set[int] = set()
     while untried := [place for place in range(low + 1, high) if place not in skipped]:
@@ -39,4 +31,4 @@ def first_change(
             low = place
         else:
             high = place
-    return Change(releases[low], releases[low + 1 : high], releases[high])
+    return releases[low : high + 1]

@@ -39,18 +39,11 @@ def fitting(question: Question, every: dict[Case, Assessment]) -> list[Trials]:
         backend, _, name = recipe.partition("/")
         for fsdp in sorted(question.values("fsdp") or ids.GENERATIONS, reverse=True):
             case = Case(backend, name, fsdp, question.order)
-            if case in ran and _is_for(ran[case], question):
+            if case in ran and {*question.purposes} <= {*ran[case].uses}:
                 found.append(_trials(case, question, ran[case], every))
+    found = [trials for trials in found if any(trials.values())]
     # A float model answers only a question that fits nothing else.
-    return sorted(filter(_ran, found), key=lambda trials: (_is_control(trials), not _tells(trials)))
-
-
-def _is_for(each: Assessment, question: Question) -> bool:
-    return all(purpose in each.uses for purpose in question.purposes)
-
-
-def _ran(trials: Trials) -> bool:
-    return any(trials.values())
+    return sorted(found, key=lambda trials: (_is_control(trials), not _tells(trials)))
 
 
 def _is_control(trials: Trials) -> bool:
@@ -78,7 +71,9 @@ def _trials(
     if roles.scenario not in asked and (together := in_scenario(ids.combined(asked))):
         return {ids.combined(asked): together}
     trials = {scenario: in_scenario(scenario) for scenario in asked}
-    return trials if _ran(trials) else trials | {roles.scenario: in_scenario(roles.scenario)}
+    return (
+        trials if any(trials.values()) else trials | {roles.scenario: in_scenario(roles.scenario)}
+    )
 
 
 def text(

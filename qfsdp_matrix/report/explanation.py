@@ -1,6 +1,5 @@
 """The evidence that `explain` prints for an error, an id prefix or `--all`."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,15 +8,8 @@ from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command, tit
 from qfsdp_matrix.analysis.matching import Match
 from qfsdp_matrix.analysis.nearest import Neighbours
 from qfsdp_matrix.analysis.notes import KnownError, note_for
-from qfsdp_matrix.report.text import (
-    labelled,
-    one_line,
-    plural,
-    printable,
-    stack_line,
-    unfinished,
-    without_fsdp,
-)
+from qfsdp_matrix.report import text
+from qfsdp_matrix.report.text import labelled, one_line, plural, printable, stack_line
 from qfsdp_matrix.results.cells import RED, WORST_FIRST, Cell, Results
 
 _MOST_FINDINGS = 6
@@ -41,13 +33,13 @@ class Source:
     def lines(self, cells: list[Cell]) -> list[str]:
         date = self.run.run.date or "unknown date"
         first = f"From {self.origin} of {date}. {stack_line(self.run, cells)}"
-        return [first, *filter(None, [unfinished(self.run), self.differences])]
+        return [first, *filter(None, [text.unfinished(self.run), self.differences])]
 
 
 def of_cells(prefix: str, cells: list[Cell], source: Source) -> str:
     run = source.run
     facts = [*source.lines(cells), _tally(prefix, cells), *_red_elsewhere(cells, source.runs)]
-    facts += [f"In some of these cells, {text}" for text in caveats.of_cells(cells, run)]
+    facts += [f"In some of these cells, {limit}" for limit in caveats.of_cells(cells, run)]
     found = _findings(findings(run, cells), source, Neighbours(run))
     return printable("\n\n".join(["\n".join(facts), *found]))
 
@@ -83,25 +75,19 @@ def _findings(found: list[Finding], source: Source, neighbours: Neighbours) -> l
 
 
 def _tally(prefix: str, cells: list[Cell]) -> str:
-    setups: dict[str, Counter[str]] = {}
+    setups: dict[str, list[Cell]] = {}
     for cell in cells:
         setup = f"{cell.fsdp}/{cell.order}" if cell.fsdp else "op"
-        setups.setdefault(f"{cell.backend}/{cell.recipe}/{setup}", Counter())[cell.status] += 1
-    if len(setups) > 15:
-        setups = {prefix: sum(setups.values(), Counter())}
-    return "\n".join(
-        f"{name}: "
-        + ", ".join(f"{n[status]} {status}" for status in WORST_FIRST[::-1] if n[status])
-        for name, n in setups.items()
-    )
+        setups.setdefault(f"{cell.backend}/{cell.recipe}/{setup}", []).append(cell)
+    shown = {prefix: cells} if len(setups) > 15 else setups
+    return "\n".join(f"{name}: {text.tally(own)}" for name, own in shown.items())
 
 
 def _describe(
     finding: Finding, source: Source, by_id: list[dict[str, Cell]], neighbours: Neighbours
 ) -> Iterator[tuple[str, str]]:
     cell = finding.example
-    more = f" and {plural(len(finding.cells) - 1, 'more cell')}" if finding.cells[1:] else ""
-    yield "", f"{cell.status}{f' at {cell.stage}' if cell.stage else ''}: {cell.id}{more}"
+    yield "", text.heading(finding)
     note = note_for(cell)
     if note:
         yield "cause", note.cause
@@ -114,12 +100,10 @@ def _describe(
     if others := sorted(i for i in recipes.values() if i != cell.id):
         rest = [f"and {plural(len(others) - _MOST_RECIPES, 'more recipe')}"]
         yield "also", "\n".join(others[:_MOST_RECIPES] + rest * bool(others[_MOST_RECIPES:]))
-    if alone := without_fsdp(cell):
+    if alone := text.without_fsdp(cell):
         yield "without FSDP", alone
     seen: dict[str, dict[str, None]] = {label: {} for label in _FATES.values()}
-    for run, (fate, there) in zip(
-        source.runs, stacks.fates(finding, source.run, source.runs, by_id), strict=True
-    ):
+    for run, fate, there in stacks.fates(finding, source.run, source.runs, by_id):
         if there:
             seen[_FATES[fate]][stack_line(run, [there])] = None
     yield from ((label, "\n".join(found)) for label, found in seen.items() if found)
@@ -127,22 +111,18 @@ def _describe(
         yield "releases", note.releases
     if note and note.advice:
         yield "instead", note.advice
-    yield (
-        "passed",
-        "\n".join(_ways_out(cell, neighbours, source.run))
-        or ("no set-up serves the same purpose in this scenario"),
-    )
+    yield "passed", _ways_out(cell, neighbours, source.run)
     if note and note.upstream:
         yield "upstream", note.upstream
     yield "rerun", rerun_command(cell, source.run)
 
 
-def _ways_out(cell: Cell, neighbours: Neighbours, run: Results) -> list[str]:
+def _ways_out(cell: Cell, neighbours: Neighbours, run: Results) -> str:
     """The nearest with the cure, and the nearest without it."""
     nearest: dict[bool, str] = {}
     for other in neighbours.of(cell):
         nearest.setdefault(run.run.roles.cure in other.case.scenarios, other.id)
-    return list(nearest.values())
+    return "\n".join(nearest.values()) or "no set-up serves the same purpose in this scenario"
 
 
 def _red_elsewhere(cells: list[Cell], runs: Sequence[Results]) -> list[str]:

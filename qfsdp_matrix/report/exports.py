@@ -1,9 +1,8 @@
 """Markdown, CSV and JUnit."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 import pandas as pd
 
@@ -18,6 +17,12 @@ _CSV_FIELDS = (
     *("stage", "rank", "message", "finding", "tolerance", "seconds"),
 )
 _JUNIT = {"pass": None, "untested": "skipped", "unsupported": "skipped", "harness_error": "error"}
+_JUNIT_COUNTS = {
+    "tests": "testcase",
+    "failures": "failure",
+    "errors": "error",
+    "skipped": "skipped",
+}
 
 
 def markdown(runs: Sequence[Results]) -> str:
@@ -62,40 +67,29 @@ def csv(runs: Sequence[Results]) -> str:
             row = {name: getattr(cell, name) for name in _CSV_FIELDS} | shared
             # A signature such as 1234e56789 would be read as a number.
             row["finding"] = cell.finding and f"#{cell.finding}"
-            rows.append(
-                {_inert(key): _inert(value) for key, value in (row | metrics | row).items()}
-            )
+            row |= {name: value for name, value in metrics.items() if name not in row}
+            rows.append({_inert(key): _inert(value) for key, value in row.items()})
     frame = pd.DataFrame(rows, columns=None if rows else _CSV_FIELDS, dtype=object)
     return str(frame.to_csv(index=False, lineterminator="\r\n"))
 
 
 def junit(runs: Sequence[Results]) -> str:
-    root = ElementTree.Element("testsuites", name="qfsdp-matrix")
+    root = Element("testsuites", name="qfsdp-matrix")
     for run, (key, _) in zip(runs, naming.names(runs), strict=True):
         # Tools that keep a test's history go by these names, and must not take one run for another.
         where = f" [{key}]" if runs[1:] else " [cuda]" * (run.environment.device == "cuda")
-        suite = ElementTree.SubElement(root, "testsuite", name=printable(stack_line(run)))
-        counts = Counter[str | None]()
+        suite = SubElement(root, "testsuite", name=printable(stack_line(run)))
         for cell in run.cells:
             names = {"classname": f"{cell.backend}.{cell.recipe}", "name": cell.id + where}
             attributes = {key: printable(name) for key, name in names.items()}
-            case = ElementTree.SubElement(suite, "testcase", attributes, time=str(cell.seconds))
-            counts[tag := _JUNIT.get(cell.status, "failure")] += 1
-            if tag:
+            case = SubElement(suite, "testcase", attributes, time=str(cell.seconds))
+            if tag := _JUNIT.get(cell.status, "failure"):
                 message = printable(f"{cell.status}: {cell.message}")
-                problem = ElementTree.SubElement(case, tag, type=cell.status, message=message)
+                problem = SubElement(case, tag, type=cell.status, message=message)
                 problem.text = printable(f"{cell.traceback}\n{rerun_command(cell, run)}").strip()
         if not run.complete:
-            case = ElementTree.SubElement(
-                suite, "testcase", classname="run", name=f"complete{where}"
-            )
-            ElementTree.SubElement(case, "error", message=unfinished(run))
-            counts["error"] += 1
-        suite.set("tests", str(counts.total()))
-        for attribute, tag in (
-            ("failures", "failure"),
-            ("errors", "error"),
-            ("skipped", "skipped"),
-        ):
-            suite.set(attribute, str(counts[tag]))
-    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]
+            case = SubElement(suite, "testcase", classname="run", name=f"complete{where}")
+            SubElement(case, "error", message=unfinished(run))
+        for attribute, tag in _JUNIT_COUNTS.items():
+            suite.set(attribute, str(len(suite.findall(f".//{tag}"))))
+    return tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qfsdp_matrix.analysis.findings import findings
-from qfsdp_matrix.analysis.notes import Note, known_errors, note_for, notes
+from qfsdp_matrix.analysis.notes import KNOWN_ERRORS, NOTES, Note, note_for
 from qfsdp_matrix.report.text import code
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Cell, Results
@@ -19,21 +19,20 @@ def updated(page: str, runs: Sequence[Results]) -> str:
     for cell in (cell for run in runs for finding in findings(run) for cell in finding.cells):
         if note := note_for(cell):
             examples.setdefault(note.cause, cell)
-    known = [(note, examples[note.cause]) for note in notes() if note.cause in examples]
-    lines = ["", "## Wrong, with no error", "", "| Fault | Instead | Cell |"]
-    lines += ["|---|---|---|", *(_row(*pair) for pair in known if pair[1].status == "wrong")]
-    lines += ["", "## Errors", "", "| Fault | Instead | Cell, and message |"]
-    lines += ["|---|---|---|", *(_row(*pair) for pair in known if pair[1].status != "wrong")]
-    lines += [
-        "",
-        "## Errors that no cell gives",
-        "",
-        "| Doing | Fault | Instead |",
-        "|---|---|---|",
-    ]
-    lines += [f"| {error.doing} | {error.cause} | {error.advice} |" for error in known_errors()]
-    head, tail = page.partition(START)[0], page.partition(END)[2]
-    return head + START + "\n".join(lines) + "\n\n" + END + tail
+    known = [(note, examples[note.cause]) for note in NOTES if note.cause in examples]
+    silent = [_row(note, cell) for note, cell in known if cell.status == "wrong"]
+    loud = [_row(note, cell) for note, cell in known if cell.status != "wrong"]
+    others = [f"| {error.doing} | {error.cause} | {error.advice} |\n" for error in KNOWN_ERRORS]
+    tables = (
+        _table("Wrong, with no error", "Fault | Instead | Cell", silent),
+        _table("Errors", "Fault | Instead | Cell, and message", loud),
+        _table("Errors that no cell gives", "Doing | Fault | Instead", others),
+    )
+    return "\n".join([page.partition(START)[0] + START, *tables, END + page.partition(END)[2]])
+
+
+def _table(title: str, columns: str, rows: list[str]) -> str:
+    return f"## {title}\n\n| {columns} |\n|---|---|---|\n{''.join(rows)}"
 
 
 def _row(note: Note, cell: Cell) -> str:
@@ -44,7 +43,7 @@ def _row(note: Note, cell: Cell) -> str:
         note.advice,
         "<br>".join(code(text, 100) for text in (cell.id, evidence) if text),
     )
-    return "| " + " | ".join(column.replace("|", r"\|") for column in columns) + " |"
+    return "| " + " | ".join(column.replace("|", r"\|") for column in columns) + " |\n"
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 from qfsdp_matrix.analysis import caveats, matching, questions, recommending, stacks, words, works
 from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command, titles
 from qfsdp_matrix.analysis.nearest import Neighbours
-from qfsdp_matrix.analysis.notes import known_errors, note_for
+from qfsdp_matrix.analysis.notes import KNOWN_ERRORS, note_for
 from qfsdp_matrix.analysis.tracebacks import squashed
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.report import naming, scripts, verdicts
@@ -23,19 +23,11 @@ from qfsdp_matrix.results.signatures import symptom
 _SHOWN = {"status", "stage", "rank", "message", "cause", "frame", "tolerance", "metrics", "blame"}
 
 
-class _Table:
-    """Stores each distinct value once. Ten runs share most of their messages and tracebacks."""
-
-    def __init__(self) -> None:
-        self.values: list[Any] = []
-        self._indices: dict[str, int] = {}
+class _Table(dict[str, int]):
+    """Numbers each distinct value, as JSON. Ten runs share most of their messages and stacks."""
 
     def index(self, value: Any) -> int:
-        key = json.dumps(value)
-        if key not in self._indices:
-            self._indices[key] = len(self.values)
-            self.values.append(value)
-        return self._indices[key]
+        return self.setdefault(json.dumps(value), len(self))
 
 
 class PageData:
@@ -66,13 +58,13 @@ class PageData:
             "statuses": WORST_FIRST,
             "uses": works.USES,
             "spellings": {text: known.index(vars(word)) for text, word in spellings.items()},
-            "words": known.values,
+            "words": list(map(json.loads, known)),
             "longestQuestion": questions.LONGEST,
             "recipes": [[name, labels[name]] for name in words.recipes_of(self._runs)],
             "scenarios": {name: words.for_scenario(name) for name in sorted(scenarios)},
-            "errors": [vars(each) | {"pattern": squashed(each.pasted)} for each in known_errors()],
-            "outcomes": self._outcomes.values,
-            "texts": self._texts.values,
+            "errors": [vars(each) | {"pattern": squashed(each.pasted)} for each in KNOWN_ERRORS],
+            "outcomes": list(map(json.loads, self._outcomes)),
+            "texts": list(map(json.loads, self._texts)),
             "lines": list(self._lines),
             "runs": runs,
         }
@@ -150,7 +142,6 @@ class PageData:
         alike = [r for r in self._runs if (r.run.suite, r.run.seed, r.environment.model) == inputs]
         scripts = ((c, r.scripts[c.id]) for r in alike for c in finding.cells if c.id in r.scripts)
         cell, script = next(scripts, (finding.example, None))
-        fates = zip(self._runs, stacks.fates(finding, run, self._runs, self._by_id), strict=True)
         return {
             "signature": finding.signature,
             "title": title,
@@ -160,7 +151,7 @@ class PageData:
             "patterns": self._texts.index(matching.patterns(finding)),
             "fates": [
                 [fate, there and self._places[there.id], self._stack(other, there or cell)]
-                for other, (fate, there) in fates
+                for other, fate, there in stacks.fates(finding, run, self._runs, self._by_id)
             ],
         }
 

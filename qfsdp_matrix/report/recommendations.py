@@ -1,21 +1,13 @@
 """What `recommend` prints."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from qfsdp_matrix.analysis import caveats, recommending, stacks, words, works
 from qfsdp_matrix.analysis.recommending import Wish
 from qfsdp_matrix.analysis.works import Assessment
-from qfsdp_matrix.report import scripts, verdicts
-from qfsdp_matrix.report.text import (
-    device_name,
-    labelled,
-    plural,
-    printable,
-    stack_line,
-    unfinished,
-)
+from qfsdp_matrix.report import scripts, text, verdicts
+from qfsdp_matrix.report.text import labelled, plural, printable, stack_line, unfinished
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Results
 from qfsdp_matrix.results.ids import Case
@@ -36,15 +28,15 @@ def entry(each: Assessment, purpose: str, run: Results, runs: Sequence[Assessed]
 
     framed = ids.combined({*key.scenarios, roles.framework} - {roles.scenario})
     own = next(every for other, every in runs if other is run)
-    framework = own.get(Case(key.backend, key.recipe, key.fsdp, key.order, framed))
+    framework = own.get(works.in_scenario(key, framed))
     return {
         "case": each.case.id,
         "share_of_float_bytes": each.share and round(each.share, 3),
         "saves_memory": each.saves_memory,
         "quantization_error": each.metric("quantization_error"),
         "uses": {use: verdicts.said(answer) for use, answer in each.answers.items()},
-        "warnings": caveats.warnings(each, run),
-        "device": device_name(run.environment),
+        "warnings": [*filter(None, [caveats.silent(each)]), *caveats.of_cells(each.cells, run)],
+        "device": text.device_name(run.environment),
         "versions": stacks.versions(run, each.cells),
         "seen_on": stacks_where("works"),
         "fails_on": stacks_where("fails"),
@@ -54,10 +46,6 @@ def entry(each: Assessment, purpose: str, run: Results, runs: Sequence[Assessed]
         "code": run.snippets.get(each.case.id),
         "script": scripts.for_setup(each, purpose, own),
     }
-
-
-def as_json(entries: list[dict[str, Any]]) -> str:
-    return json.dumps(entries, indent=2)
 
 
 def best(found: list[Assessment], wish: Wish, assessed: Assessed, plain_torch: bool) -> str:
@@ -100,21 +88,19 @@ def as_list(entries: list[dict[str, Any]], wish: Wish, run: Results) -> str:
 
 def _described(each: dict[str, Any], run: Results) -> str:
     share, error, uses = each["share_of_float_bytes"], each["quantization_error"], each["uses"]
+    distance = "not measured" if error is None else f"{error:.2%} from the float model's output"
     framework = run.run.roles.framework
     rows = [
         ("memory", _memory(share, each["saves_memory"])),
-        (
-            "error",
-            "not measured" if error is None else f"{error:.2%} from the float model's output",
-        ),
+        ("error", distance),
         ("saving", uses[works.SAVING]),
         ("adapters", (said := uses.get(works.ADAPTERS)) and f"saving them alone {said}"),
-        *(("warning", text) for text in each["warnings"]),
-        *(("seen on", text) for text in each["seen_on"]),
-        *(("fails on", text) for text in each["fails_on"]),
+        *(("warning", line) for line in each["warnings"]),
+        *(("seen on", line) for line in each["seen_on"]),
+        *(("fails on", line) for line in each["fails_on"]),
         (framework, (said := each["with_framework"]) and f"{said}; see --scenario {framework}"),
     ]
-    lines = [each["case"], *(f"   {label + ':':<12}{text}" for label, text in rows if text)]
+    lines = [each["case"], *(f"   {label + ':':<12}{line}" for label, line in rows if line)]
     return "\n".join([*lines, "", "```python", f"{each['code'] or _NO_CODE}```"])
 
 
@@ -124,7 +110,8 @@ def nothing(wish: Wish, runs: Sequence[Assessed], plain_torch: bool) -> str:
     run, every = next(covering, runs[0])
     assessments = list(every.values())
     asked = [each for each in assessments if wish.covers(each)]
-    unsure = recommending.unestablished(wish, assessments)
+    answers = (each.answers[wish.purpose] for each in asked)
+    unsure = [answer for answer in answers if not (answer.works or answer.fails)]
     if not asked:
         heading = f"Not established: no set-up of that kind was run for {wish.purpose}."
     elif unsure:

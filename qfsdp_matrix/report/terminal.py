@@ -1,7 +1,6 @@
 """What a run shows in the terminal: progress, then the matrix, and what it found in plain words."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,17 +11,16 @@ from rich.text import Text
 
 from qfsdp_matrix.analysis import words, works
 from qfsdp_matrix.analysis.findings import Finding, findings
-from qfsdp_matrix.report import pivot, verdicts
+from qfsdp_matrix.report import pivot, text, verdicts
 from qfsdp_matrix.report.text import caveat_lines, labelled, one_line, plural, printable, stack_line
-from qfsdp_matrix.results.cells import LOUD, RED, WORST_FIRST, Cell, Results
+from qfsdp_matrix.results.cells import LOUD, RED, Cell, Results
 
 _STYLES = {
     "pass": "green",
     "wrong": "bold white on red",
     "harness_error": "bold white on magenta",
     "unsupported": "yellow",
-    "untested": "dim",
-}
+} | dict.fromkeys(LOUD, "red")
 _MOST_OF_A_KIND = 4
 _MOST_SET_UPS = 2
 _QUIET_SECONDS = 10
@@ -35,8 +33,8 @@ def _console() -> Console:
     return console
 
 
-def note(text: str) -> None:
-    _console().print(printable(text))
+def note(line: str) -> None:
+    _console().print(printable(line))
 
 
 @contextmanager
@@ -77,11 +75,8 @@ def summary(results: Results) -> None:
 
     if errors := [f for f in findings(results) if f.example.status in RED]:
         console.print(printable("\n".join(_causes(errors))))
-    counts = Counter(cell.status for cell in results.cells)
-    tally = ", ".join(
-        f"{counts[status]} {status}" for status in WORST_FIRST[::-1] if counts[status]
-    )
-    console.print(f"\n{plural(len(results.cells), 'cell')} in {results.run.seconds:.0f} s: {tally}")
+    count = plural(len(results.cells), "cell")
+    console.print(f"\n{count} in {results.run.seconds:.0f} s: {text.tally(results.cells)}")
     console.print(printable(what_it_found(results)))
 
 
@@ -91,9 +86,8 @@ def _causes(found: list[Finding]) -> Iterator[str]:
         own = [finding for finding in found if finding.example.status == status]
         for finding in own[:_MOST_OF_A_KIND]:
             cell = finding.example
-            more = f" and {len(finding.cells) - 1} more" if finding.cells[1:] else ""
-            yield f"{status}{f' at {cell.stage}' if cell.stage else ''}: {cell.id}{more}"
-            yield "    " + one_line(finding.summary if finding.cells[1:] else cell.message)
+            yield text.heading(finding)
+            yield "    " + one_line(cell.summary if finding.cells[1:] else cell.message)
         if hidden := own[_MOST_OF_A_KIND:]:
             yield f"... and {plural(len(hidden), 'more cause')} of {status}, in the report"
 
@@ -126,10 +120,8 @@ def _matrix(results: Results) -> Table:
     for backend, rows in grid.groupby(lambda name: name.partition("/")[0], sort=False):
         table.add_row(Text(backend, "bold"))
         for name, squares in rows.iterrows():
-            styled = (Text(square, _style(square.partition(" ")[0])) for square in squares)
+            styled = (
+                Text(square, _STYLES.get(square.partition(" ")[0], "dim")) for square in squares
+            )
             table.add_row(f" {name.partition('/')[2]}", *styled)
     return table
-
-
-def _style(status: str) -> str:
-    return _STYLES.get(status, "red" if status in WORST_FIRST else "dim")

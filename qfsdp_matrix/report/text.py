@@ -2,12 +2,13 @@
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Collection, Iterable
 
-from qfsdp_matrix.analysis.caveats import coverage, of_cell
+from qfsdp_matrix.analysis.caveats import OF_THE_MODEL, of_cell
+from qfsdp_matrix.analysis.findings import Finding
 from qfsdp_matrix.analysis.stacks import versions
-from qfsdp_matrix.analysis.works import partly_quantized, small_coverage
-from qfsdp_matrix.results.cells import Cell, Environment, Results
+from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Environment, Results
 
 _WITHOUT_FSDP = {
     "runs": "the same check runs with no error",
@@ -75,34 +76,32 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
+def tally(cells: Iterable[Cell]) -> str:
+    counts = Counter(cell.status for cell in cells)
+    return ", ".join(f"{counts[status]} {status}" for status in WORST_FIRST[::-1] if counts[status])
+
+
+def heading(finding: Finding) -> str:
+    cell, others = finding.example, len(finding.cells) - 1
+    more = f" and {plural(others, 'more cell')}" if others else ""
+    return f"{cell.status}{f' at {cell.stage}' if cell.stage else ''}: {cell.id}{more}"
+
+
 def unfinished(results: Results) -> str:
     """Empty for a run that is complete."""
-    of = f" of {results.run.planned:,}" if results.run.planned else ""
-    noun = "cell" if len(results.cells) == 1 and not of else "cells"
-    return (
-        ""
-        if results.complete
-        else f"This run is unfinished: {len(results.cells):,}{of} {noun} ran."
-    )
+    ran, planned = len(results.cells), results.run.planned
+    count = f"{ran:,} of {planned:,} cells" if planned else plural(ran, "cell")
+    return "" if results.complete else f"This run is unfinished: {count} ran."
 
 
 def caveat_lines(results: Results) -> list[str]:
     """What limits the run's passes, with the recipes that it holds for."""
     recipes: dict[str, dict[str, None]] = {}
     for cell in results.cells:
-        if cell.status == "pass" and small_coverage(cell) is None:
-            for text in of_cell(cell, results):
-                recipes.setdefault(text, {})[f"{cell.backend}/{cell.recipe}"] = None
-    return [*coverage_lines(results), *(f"{', '.join(n)}: {text}" for text, n in recipes.items())]
-
-
-def coverage_lines(results: Results) -> list[str]:
-    """One for each recipe and scenario in which a pass covers much less than the model."""
-    lines = {
-        f"{case.backend}/{case.recipe} in {case.scenario}: {coverage(share)}": None
-        for case, share in partly_quantized(results).items()
-    }
-    return list(lines)
+        for text in of_cell(cell, results) if cell.status == "pass" else ():
+            where = f" in {cell.scenario}" * (OF_THE_MODEL in text)  # each has its own model
+            recipes.setdefault(text, {})[f"{cell.backend}/{cell.recipe}{where}"] = None
+    return [f"{', '.join(names)}: {text}" for text, names in recipes.items()]
 
 
 def without_fsdp(cell: Cell) -> str:

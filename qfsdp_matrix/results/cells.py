@@ -1,7 +1,8 @@
 """The content of results.json."""
 
+from collections import Counter
 from math import isfinite
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -10,18 +11,9 @@ from qfsdp_matrix.results import ids
 FORMAT = 1
 
 Status = Literal[
-    "pass", "wrong", "error", "crash", "hang", "unsupported", "untested", "harness_error"
+    "harness_error", "wrong", "crash", "hang", "error", "unsupported", "untested", "pass"
 ]
-WORST_FIRST: tuple[Status, ...] = (
-    "harness_error",
-    "wrong",
-    "crash",
-    "hang",
-    "error",
-    "unsupported",
-    "untested",
-    "pass",
-)
+WORST_FIRST: tuple[Status, ...] = get_args(Status)
 LOUD = frozenset({"error", "crash", "hang"})
 RED = LOUD | {"wrong"}
 
@@ -47,6 +39,10 @@ class Outcome(BaseModel):
     """The library at fault, where a float model fails alike and would on any machine."""
     faults: dict[str, str] = Field(default={}, exclude=True)
     """For `wrong`: each cause that the check found, with its message. It is not stored."""
+
+    @property
+    def summary(self) -> str:
+        return self.cause or self.message.strip().partition("\n")[0]
 
     @field_validator("metrics")
     @classmethod
@@ -180,9 +176,7 @@ class Results(BaseModel):
 
     @model_validator(mode="after")
     def _ids_are_unique(self) -> Self:
-        seen = set()
-        for cell in self.cells:
-            if cell.id in seen:
-                raise ValueError(f"the cell {cell.id} appears twice")
-            seen.add(cell.id)
+        for cell_id, count in Counter(cell.id for cell in self.cells).most_common(1):
+            if count > 1:
+                raise ValueError(f"the cell {cell_id} appears twice")
         return self

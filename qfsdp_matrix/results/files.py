@@ -10,24 +10,15 @@ from pydantic import ValidationError
 
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.results import ids, packing
-from qfsdp_matrix.results.cells import FORMAT, Cell, Results
+from qfsdp_matrix.results.cells import FORMAT, Cell, Outcome, Results
 from qfsdp_matrix.results.signatures import by_signature
 
 NAME = "results.json"
 JOURNAL = "cells.jsonl"
 MAX_BYTES = 512 * 2**20
 _CODE = ("scripts", "snippets")
-_OUTCOME = {
-    "status",
-    "stage",
-    "rank",
-    "message",
-    "cause",
-    "frame",
-    "finding",
-    "without_fsdp",
-    "blame",
-}
+# What a record keeps once, for all the cells that fail alike.
+_OUTCOME = {*Outcome.model_fields, "finding"} - {"traceback", "metrics", "seconds"}
 
 
 def load(path: Path) -> Results:
@@ -84,7 +75,7 @@ def save_record(results: Results, file: Path) -> None:
         if cell.status == "pass":
             metrics.pop("error", None)
         else:
-            outcome = cell.model_dump(include=_OUTCOME | {"tolerance"}, exclude_defaults=True)
+            outcome = cell.model_dump(include=_OUTCOME, exclude_defaults=True)
             entry = f"{cell.status}:{hashlib.sha256(repr(outcome).encode()).hexdigest()[:8]}"
             outcomes[entry] = outcome
         case = ids.case_id(cell.id)

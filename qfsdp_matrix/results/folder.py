@@ -15,32 +15,24 @@ from qfsdp_matrix.results.cells import Cell, Results
 from qfsdp_matrix.results.files import JOURNAL, NAME
 
 PAGE = "index.html"
-_SELECTION = ".selection.json"  # holds local paths, so it is removed when the run ends
+SELECTION = ".selection.json"  # holds local paths, so it is removed when the run ends
 _SCRATCH = ".qfsdp-scratch-"
 _MARK = "made-by-qfsdp-matrix"  # a file in each of our scratch folders
 
 
-def saved_request(folder: Path) -> bytes | None:
-    """What the unfinished run in this folder was asked for."""
-    try:
-        return (folder / _SELECTION).read_bytes()
-    except OSError:
-        return None
-
-
-def set_aside(folder: Path) -> Path | None:
-    """Move an earlier run's files to a new folder under `previous`, and return that."""
-    names = NAME, JOURNAL, PAGE, _SELECTION
+def set_aside(folder: Path) -> str:
+    """Move an earlier run's files to a new folder under `previous`. Returns what to say of it."""
+    names = NAME, JOURNAL, PAGE, SELECTION
     earlier = [folder / name for name in names if (folder / name).exists()]
     if not earlier:
-        return None
+        return ""
     (folder / "previous").mkdir(exist_ok=True)
     stamp = datetime.fromtimestamp(earlier[0].stat().st_mtime).strftime("%Y%m%d-%H%M%S-")
     archive = Path(tempfile.mkdtemp(prefix=stamp, dir=folder / "previous"))
     archive.chmod(folder.stat().st_mode)
     for file in earlier:
         file.rename(archive / file.name)
-    return archive
+    return f"The earlier run in {folder} was moved to {archive}"
 
 
 class Output:
@@ -75,7 +67,7 @@ class Output:
         os.close(self._lock)
 
     def start(self, results: Results, request: bytes) -> None:
-        (self.folder / _SELECTION).write_bytes(request)
+        (self.folder / SELECTION).write_bytes(request)
         self.save(results)
 
     def add(self, results: Results, cell: Cell) -> None:
@@ -90,6 +82,6 @@ class Output:
         files.save(results, self.folder / NAME)
         (self.folder / JOURNAL).unlink(missing_ok=True)
         if results.complete:
-            (self.folder / _SELECTION).unlink(missing_ok=True)
+            (self.folder / SELECTION).unlink(missing_ok=True)
         # Rewriting the file for every cell would take quadratic time; the journal covers the gap.
         self._next_save = time.monotonic() + 50 * (time.monotonic() - started)

@@ -39,27 +39,22 @@ def merge(parts: dict[Path, Results]) -> Results:
             )
         for cell in part.cells:
             _require_alike(cells.setdefault(cell.id, cell), cell, path)
-    plan: str | None
-    plans = {part.run.plan for part in parts.values()}
-    if (
-        len(plans) == 1
-        and first.run.plan
-        and any(part.run.split or not part.complete for part in parts.values())
-    ):
-        plan, complete = first.run.plan, ids.digest(cells) == first.run.plan
-    elif any(part.run.split for part in parts.values()):
+    every, plan = parts.values(), first.run.plan
+    of_one_plan = plan and all(part.run.plan == plan for part in every)
+    if of_one_plan and any(part.run.split or not part.complete for part in every):
+        complete = ids.digest(cells) == plan
+    elif any(part.run.split for part in every):
         raise UsageError(
             "these are parts of different selections; give each job the same arguments"
         )
     else:
-        complete = all(part.complete for part in parts.values())
+        complete = all(part.complete for part in every)
         plan = ids.digest(cells) if complete else None
-    seconds = round(sum(part.run.seconds for part in parts.values()), 1)
+    seconds = round(sum(part.run.seconds for part in every), 1)
     planned = len(cells) if complete else None
     run = first.run.model_copy(
         update={"plan": plan, "planned": planned, "split": None, "seconds": seconds}
     )
-    every = parts.values()
     run.recipes = {k: v for part in every for k, v in part.run.recipes.items()}
     ordered = sorted(cells.values(), key=lambda cell: ids.case_id(cell.id))
     return Results(

@@ -6,23 +6,15 @@ import threading
 import uuid
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any
 from unittest import mock
 
+from qfsdp_matrix.errors import RunStopped
 from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.runner import evidence, host, lifetime
 from qfsdp_matrix.runner.messages import HostSpec
 
 _fork_server = threading.Event()
-
-
-class Link(Protocol):
-    connection: Connection
-
-    def post_mortem(self) -> Outcome:
-        """Why the host's end of the connection closed."""
-
-    def close(self) -> None: ...
 
 
 def start_quiet_tracker() -> None:
@@ -56,6 +48,7 @@ class LocalLink:
         theirs.close()
 
     def post_mortem(self) -> Outcome:
+        """Why the host's end of the connection closed."""
         self._process.join(5)
         return evidence.from_death(self._process.exitcode or 0, lifetime.tail(self._log))
 
@@ -66,3 +59,19 @@ class LocalLink:
         self._process.kill()
         self._process.join()
         self._log.unlink(missing_ok=True)
+
+
+class RemoteLink:
+    """A host on another agent."""
+
+    def __init__(self, connection: Connection, rank: int) -> None:
+        self.connection, self._rank = connection, rank
+
+    def post_mortem(self) -> Outcome:
+        raise RunStopped(f"the job's rank {self._rank} was lost, with its node or its host")
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+Link = LocalLink | RemoteLink

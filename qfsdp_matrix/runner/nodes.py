@@ -4,8 +4,6 @@ Each of torchrun's processes is an agent that outlives the cases. It starts host
 request and relays their messages, so a case that crashes costs only its own ranks.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import secrets
@@ -22,9 +20,9 @@ import torch.distributed as dist
 
 from qfsdp_matrix.errors import RunStopped, UsageError
 from qfsdp_matrix.planning.matrix import Matrix
-from qfsdp_matrix.results.cells import Environment, Outcome
+from qfsdp_matrix.results.cells import Environment
 from qfsdp_matrix.runner import addresses, environment
-from qfsdp_matrix.runner.links import Link, LocalLink, start_quiet_tracker
+from qfsdp_matrix.runner.links import Link, LocalLink, RemoteLink, start_quiet_tracker
 from qfsdp_matrix.runner.messages import HostSpec
 from qfsdp_matrix.runner.run_config import visible_gpus
 
@@ -69,19 +67,6 @@ def stack(matrix: Matrix, device: str) -> Environment:
             raise UsageError("--nproc-per-node is more than this node's GPUs")
         facts["cpu_features"] = []  # type: ignore[assignment]
     return Environment.model_validate(described.model_dump() | facts)
-
-
-class RemoteLink:
-    """A host on another agent."""
-
-    def __init__(self, connection: Connection, rank: int) -> None:
-        self.connection, self._rank = connection, rank
-
-    def post_mortem(self) -> Outcome:
-        raise RunStopped(f"the job's rank {self._rank} was lost, with its node or its host")
-
-    def close(self) -> None:
-        self.connection.close()
 
 
 class Cluster:

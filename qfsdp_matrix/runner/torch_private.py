@@ -10,8 +10,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["tree_leaves"]
-
 FSDP_CLASSES = (FSDPParam, FSDPParamGroup)
 
 

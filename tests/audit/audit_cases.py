@@ -278,7 +278,7 @@ def _outcome(job):
 
 def audited(job, expected, folder):
     unwatched = _outcome(job)
-    watching = watcher.start(folder, 3)
+    watching = watcher.Watcher(folder, 3)
     try:
         assert _outcome(job) == unwatched
         assert not (modules._global_forward_pre_hooks or modules._global_forward_hooks)
