@@ -45,9 +45,8 @@ def _set_parallel_state(model: nn.Module) -> None:
     from modelopt.torch.utils.distributed import ParallelState
 
     for layer in model.modules():
-        mesh = getattr(
-            dict(layer.named_parameters(recurse=False)).get("weight"), "device_mesh", None
-        )
+        weight = dict(layer.named_parameters(recurse=False)).get("weight")
+        mesh = getattr(weight, "device_mesh", None)
         if mesh and "tp" in (mesh.mesh_dim_names or ()) and hasattr(layer, "parallel_state"):
             data = mesh.get_group("dp") if mesh.ndim > 1 else -1
             layer.parallel_state = ParallelState(data, mesh.get_group("tp"))

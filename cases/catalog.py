@@ -6,40 +6,18 @@ from dataclasses import replace
 from itertools import combinations
 
 from qfsdp_matrix import Recipe
-from qfsdp_matrix.suite import Case, ModelSpec, Needs, Outcome, Placement, Roles, Suite, UsageError
+from qfsdp_matrix.suite import Case, ModelSpec, Outcome, Placement, Roles, Suite, UsageError
 
-from .kit.check import Check
 from .kit.checks import CHECKS, resume
 from .kit.cuda_copies import EMULATED
 from .kit.op_checks import OP_CHECKS
-from .kit.ops import DISPATCH
 from .kit.scenarios import MODEL
 from .profiles import scenarios_of
-from .repro.scripts import script, short_script
-from .repro.snippets import snippet
+from .repro.scripts import script, short_script, snippet
 from .scenarios import SCENARIOS
 from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
 from .trials import KitTrial
-
-
-def _needs(check: Check) -> Needs:
-    return Needs(
-        check.launches,
-        explained_by=check.explained_by,
-        applies=lambda recipe: not (check.frozen_only and recipe.trainable),
-        bytes_per_parameter=lambda recipe: check.bytes_per_parameter[recipe.trainable],
-    )
-
-
-def _op_needs(name: str, check: Check) -> Needs:
-    weights = ("tensor",) if name == DISPATCH else ("tensor", "packed")
-    grouped = check.launches(1) != (1,)
-    return Needs(
-        check.launches,
-        grouped,
-        applies=lambda recipe: recipe.weight in weights and not recipe.fused_experts,
-    )
 
 
 def _refuse_conflicts(names: Sequence[str]) -> None:
@@ -100,11 +78,8 @@ def _whose_on_any_machine(case: Case, control: Outcome) -> str | None:
         return "torch"  # both generations refuse several float dtypes in one unit
     if accelerate.framework(case.scenarios) and control.cause == resume.NOT_LOADED:
         return "peft"  # it goes by the names of the parameters
-    if (
-        "dora" in case.scenarios
-        and case.fsdp == "fsdp1"
-        and control.message.startswith("IndexError")
-    ):
+    is_flat_dora = "dora" in case.scenarios and case.fsdp == "fsdp1"
+    if is_flat_dora and control.message.startswith("IndexError"):
         return "peft"  # it reads the adapters' shapes while they are flat slices
     return None
 
@@ -121,8 +96,8 @@ CATALOG = Suite(
     profile=scenarios_of,
     packages=dict.fromkeys((accelerate.NAME, accelerate.TRAINER), accelerate.PACKAGES),
     placement=_placement,
-    checks={name: _needs(check) for name, check in CHECKS.items()},
-    ops={name: _op_needs(name, check) for name, check in OP_CHECKS.items()},
+    checks=CHECKS,
+    ops=OP_CHECKS,
     trial=KitTrial,
     whose_on_any_machine=_whose_on_any_machine,
     script=script,

@@ -13,7 +13,7 @@ import torch
 from qfsdp_matrix import Adapter, Recipe
 from qfsdp_matrix.suite import UNSHARDED, Announce, Case, Job, Outcome, SubjectError
 
-from . import libraries, scenarios
+from . import scenarios
 from .kit import building
 from .kit.check import Check
 from .kit.checks import CHECKS
@@ -93,19 +93,23 @@ class KitTrial:
     @property
     def _cannot_be_saved(self) -> bool:
         setup = self._setup
-        return setup.prequantized and setup.library.quantizes and setup.library.config() is None
+        return setup.prequantized and setup.recipe.quantizes and setup.config() is None
 
     @cached_property
     def _plain(self) -> Setup:
         """Before the case's scenarios, and a user's model, have changed it."""
         job, case = self._job, self._job.case
         fsdp = None if case.fsdp == UNSHARDED else case.fsdp
+        # Without one, the two generations can share their references.
+        has_own_call = type(self._adapter).quantize_for_fsdp1 is not Adapter.quantize_for_fsdp1
         return Setup(
-            libraries.library(self._adapter, self._recipe, fsdp),
+            self._adapter,
+            self._recipe,
             Process(self._rank, job.step, self._device, job.scratch, self._stages.under_test),
             Sharding(fsdp, case.order or "before"),
             case.world_size or 2,
             job.seed,
+            for_fsdp1=has_own_call and fsdp == "fsdp1",
         )
 
     @cached_property
@@ -137,7 +141,6 @@ class KitTrial:
         key = (
             case.backend,
             self._recipe,
-            libraries.has_fsdp1_call(self._adapter) and case.fsdp == "fsdp1",
             check.expect.__module__,
             check.expect.__qualname__,
             reference_key(self._setup.for_reference(check.gradients), self._plain, case),

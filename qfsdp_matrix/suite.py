@@ -42,19 +42,20 @@ class Job:
     """A folder that the run's cases share."""
 
 
-@dataclass(frozen=True)
-class Needs:
+class Needs(Protocol):
     """What the runner must know of one check, or one op."""
 
-    launches: Callable[[int], tuple[int, ...]] = lambda world_size: (world_size,)
-    """The number of ranks in each launch, for a case's world size."""
-    grouped: bool = True
+    grouped: bool
     """The ranks need a process group."""
-    explained_by: tuple[str, ...] = ()
+    explained_by: tuple[str, ...]
     """Checks whose wrong result, if they have one, is the cause of this check's."""
-    applies: Callable[[Recipe], bool] = lambda recipe: True
-    bytes_per_parameter: Callable[[Recipe], int] = lambda recipe: 0
-    """Roughly what a rank holds at its peak, for each parameter of a user's model."""
+    bytes_per_parameter: tuple[int, int]
+    """Roughly what a rank holds at its peak, with frozen and with trainable weights."""
+
+    def applies(self, recipe: Recipe, /) -> bool: ...
+
+    def launches(self, world_size: int, /) -> tuple[int, ...]:
+        """The number of ranks in each launch, for a case's world size."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs the lines that `recommend` prints, on real ranks, and holds them to the `forward` check."""
 
+import copy
 import multiprocessing
 import os
 import re
@@ -13,7 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from qfsdp_cases import libraries, scenarios
+from qfsdp_cases import scenarios
 from qfsdp_cases.kit import building, models
 from qfsdp_cases.kit.checks import forward
 from qfsdp_cases.kit.setups import Process, Setup, Sharding
@@ -22,8 +23,9 @@ from qfsdp_cases.kit.verdict import Verdict
 
 def _setup(case, adapter, rank):
     recipe = next(recipe for recipe in adapter.recipes if recipe.name == case.recipe)
-    library = libraries.library(adapter, scenarios.recipe_for(case.scenarios, recipe), case.fsdp)
-    setup = Setup(library, Process(rank), Sharding(case.fsdp, case.order), case.world_size)
+    recipe = scenarios.recipe_for(case.scenarios, recipe)
+    sharding, first = Sharding(case.fsdp, case.order), case.fsdp == "fsdp1"
+    setup = Setup(adapter, recipe, Process(rank), sharding, case.world_size, for_fsdp1=first)
     return scenarios.apply(case.scenarios, setup)
 
 
@@ -67,7 +69,7 @@ def _with_accelerate(setup, subject, code):
 
     saved, folder = subject.model, tempfile.TemporaryDirectory()
     if setup.prequantized:
-        saved = reloading.reload(setup, saved, quantization_config=setup.library.config())
+        saved = reloading.reload(setup, saved, quantization_config=setup.config())
     with mock.patch("torch.distributed.is_initialized", return_value=False):
         saved.save_pretrained(folder.name)
     names = {"name": folder.name, "calibrate": subject.calibrate, "dataset": None}
@@ -96,10 +98,12 @@ def _rank(case, adapter, code, rank, folder):
     expected = forward.expect(unsharded.for_reference(gradients=False))
     paste = _with_accelerate if real.load else _by_hand
     # The kit builds the float model, and all the rest is the snippet's doing.
-    same = {"quantize": lambda model, _: model, "quantize_sharded": lambda model, _: model}
+    idle = copy.copy(real.adapter)
+    for call in ("quantize_before_shard", "quantize_after_shard", "quantize_for_fsdp1"):
+        setattr(idle, call, lambda model, recipe, calibrate: model)
     pasted = replace(
         real,
-        library=replace(real.library, **same),
+        adapter=idle,
         load=real.load and (lambda model, quantize, seed: model),
         after_loading=lambda model: None,
         rounding=building.rounding(real),

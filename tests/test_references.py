@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from qfsdp_adapters.control import Control
 from qfsdp_cases import scenarios
-from qfsdp_cases.kit.library import Library
 from qfsdp_cases.kit.setups import Process, Setup, Sharding
 from qfsdp_cases.trials import reference_key
 from qfsdp_matrix.results.ids import Case
+
+CONTROL = Control(), Control.recipes[0]
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Extended(Setup):
 
 def key(scenario="base", fsdp="fsdp2", order="before", gradients=False, rank=0, **new_fields):
     case = Case("mine", "int8", fsdp, order, scenario, 2)
-    plain = Extended(Library(print, print), Process(rank), Sharding(fsdp, order))
+    plain = Extended(*CONTROL, Process(rank), Sharding(fsdp, order))
     setup = replace(scenarios.apply(case.scenarios, plain), **new_fields)
     return reference_key(setup.for_reference(gradients), plain, case)
 
@@ -47,5 +49,5 @@ def test_a_new_field_counts_without_being_listed():
 
 
 def test_a_reference_cannot_read_the_rest_of_the_sharding():
-    setup = scenarios.apply(["hsdp", "rank0_load", "recompute"], Setup(Library(print, print)))
+    setup = scenarios.apply(["hsdp", "rank0_load", "recompute"], Setup(*CONTROL))
     assert setup.for_reference(gradients=True).sharding == Sharding()

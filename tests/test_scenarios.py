@@ -11,9 +11,9 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 import on_ranks
 from product import run
+from qfsdp_adapters.control import Control
 from qfsdp_cases import scenarios
 from qfsdp_cases.kit import building, tensors, weights
-from qfsdp_cases.kit.library import Library
 from qfsdp_cases.kit.setups import Process, Setup, Sharding
 from qfsdp_cases.stacks import accelerate_scenario
 from qfsdp_matrix import Recipe, native
@@ -35,10 +35,10 @@ class Seen:
         self.calls, self.quantized_after_calls = [], None
         order = "after" if "warm" in names else "before"
         self.frozen = frozen
-        dtype = scenarios.recipe_for(names, Recipe("float")).dtype
-        library = Library(self.quantize, self.quantize, trainable=not frozen)
-        library = replace(library, dtype=getattr(torch, dtype))
-        setup = Setup(library, Process(dist.get_rank()), Sharding(fsdp, order), RANKS)
+        recipe = scenarios.recipe_for(names, Recipe("float", trainable=not frozen))
+        adapter = Control()
+        adapter.quantize_before_shard = adapter.quantize_after_shard = self.quantize
+        setup = Setup(adapter, recipe, Process(dist.get_rank()), Sharding(fsdp, order), RANKS)
         setup = scenarios.apply(names, setup)
         build = setup.model.build
         setup = replace(setup, model=replace(setup.model, build=lambda: self.watched(build())))
@@ -63,7 +63,7 @@ class Seen:
             model.get_submodule(name).register_forward_pre_hook(partial(note, name))
         return model
 
-    def quantize(self, model, calibrate):
+    def quantize(self, model, recipe, calibrate):
         self.quantized_after_calls = len(self.calls)
         self.first_weight = float(tensors.local(next(model.parameters())).detach().sum())
         if self.frozen:

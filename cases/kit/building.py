@@ -1,6 +1,8 @@
 """Builds the models that the checks compare. Every call gives a new one."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -8,12 +10,14 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 
 from . import models, tensors
 from .data import derive_seed, seed_torch
-from .library import Quantize
 from .lora import add_lora
 from .setups import Setup
 from .sharding import shard, sum_gradients_like_fsdp2
 from .subjects import Subject
 from .verdict import distance
+
+Quantize = Callable[[nn.Module, Callable[[nn.Module], None]], nn.Module]
+"""Takes a model and the function that calibrates it, and returns the quantized model."""
 
 
 def _given(setup: Setup, other_weights: bool) -> Subject:
@@ -23,35 +27,26 @@ def _given(setup: Setup, other_weights: bool) -> Subject:
         model = setup.model.build()
     if other_weights:
         setup.model.disturb(model)
-    if not (setup.library.trainable or setup.load):
+    if not (setup.recipe.trainable or setup.load):
         model = add_lora(model.requires_grad_(False))
     if not setup.is_float32:
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data = setup.rounded(parameter.data)
-    return Subject(
-        model.to(setup.process.device),
-        setup.library.dequantize,
-        setup.model.sample,
-        setup.seed,
-        setup.process.device,
-        setup.sources,
-        setup.library.dtype,
-        not (setup.model.foreign or setup.load),
-    )
+    return Subject(model.to(setup.process.device), setup, setup.sources, setup.float_dtype)
 
 
 def _load(
     setup: Setup, subject: Subject, other_weights: bool, quantize: bool, using: Quantize | None
 ) -> None:
     def call(model: nn.Module) -> nn.Module:
-        return (using or setup.library.quantize)(model, subject.calibrate)
+        return (using or setup.quantize)(model, subject.calibrate)
 
     if setup.load:
         seed = derive_seed(setup.seed, other_weights)
         subject.model = setup.load(subject.model, call if quantize else None, seed)
     elif quantize:
-        subject.model = (using or setup.library.quantize)(subject.model, subject.calibrate)
+        subject.model = call(subject.model)
     setup.after_loading(subject.model)
 
 
@@ -85,22 +80,18 @@ def reference(setup: Setup, quantize: bool = True) -> Subject:
     return subject
 
 
-def may_round(setup: Setup) -> bool:
-    return bool(setup.param_dtype) and not (setup.library.trainable or setup.library.packed)
-
-
 def rounding(setup: Setup) -> float:
     """How far `param_dtype` moves the output, for weights that have no one right way to be cast.
 
     A frozen tensor subclass may dequantize before or after the cast, and the reference can imitate
     only one of the two. Other weights get 0: their imitation is exact.
     """
-    if not (setup.param_dtype and may_round(setup)):
+    if not setup.param_dtype or setup.recipe.trainable or setup.recipe.weight == "packed":
         return 0.0
     mixed = reference(setup)
     if not any(map(tensors.is_wrapper, mixed.model.parameters())):
         return 0.0
-    exact = replace(mixed, dtype=setup.library.dtype, cast=None)
+    exact = replace(mixed, dtype=setup.float_dtype, cast=None)
     moved = distance(mixed.output(0, 0), exact.output(0, 0))
     # Quantized activations magnify it without bound.
     return min(moved, 1.25 * torch.finfo(setup.param_dtype).eps)
@@ -156,9 +147,8 @@ def sharded(
     if setup.sharding.order == "after" and quantize:
         with setup.under_test("quantize", standard):
             seed_torch(seed)
-            subject.model = (using or setup.library.quantize_sharded)(
-                subject.model, subject.calibrate
-            )
+            call = using or partial(setup.quantize, sharded=True)
+            subject.model = call(subject.model, subject.calibrate)
     return subject
 
 

@@ -8,20 +8,19 @@ from .setups import Setup
 from .verdict import Verdict
 
 
-@dataclass(frozen=True)
+@dataclass
 class Check:
     expect: Callable[[Setup], Any]
     """Runs the reference, before any process group exists."""
     verify: Callable[[Setup, Any, Verdict], None]
     """Runs the sharded model on every rank, and compares it with what `expect` returned."""
-    explained_by: tuple[str, ...] = ()
-    """Checks whose wrong result, if they have one, is the cause of this check's."""
-    launches: Callable[[int], tuple[int, ...]] = lambda world_size: (world_size,)
-    """The number of ranks in each launch, for a case's world size."""
-    bytes_per_parameter: tuple[int, int] = (24, 36)
-    """Roughly what a rank holds at its peak, with frozen and with trainable weights."""
     gradients: bool = False
     """`expect` runs a backward pass, whose order of summing follows the generation of FSDP."""
-    frozen_only: bool = False
     loads: int = 1
     """How many models `verify` builds from the reference's weights."""
+    # The rest is for the runner, and `suite.Needs` describes it.
+    explained_by: tuple[str, ...] = ()
+    launches: Callable[[int], tuple[int, ...]] = lambda world_size: (world_size,)
+    grouped: bool = True
+    applies: Callable[[Any], bool] = lambda recipe: True
+    bytes_per_parameter: tuple[int, int] = (24, 36)

@@ -27,9 +27,8 @@ def features(width: int) -> Callable[[torch.Generator, int], Tensor]:
     def sample(generator: torch.Generator, rank: int) -> Tensor:
         # Outliers, as in a language model's activations, and others on each rank.
         loud = torch.arange(width) % 5 == rank % 5
-        return torch.randn(TOKENS, width, generator=generator) * torch.where(
-            loud, 8.0 + rank % 3, 1
-        )
+        scales = torch.where(loud, 8.0 + rank % 3, 1)
+        return torch.randn(TOKENS, width, generator=generator) * scales
 
     return sample
 

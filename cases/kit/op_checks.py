@@ -48,14 +48,14 @@ def _kind(tensor: Tensor) -> type:
 
 def _batch(setup: Setup, width: int) -> Tensor:
     batch = torch.randn(models.TOKENS, width, generator=torch.Generator().manual_seed(setup.seed))
-    return batch.to(setup.process.device, setup.library.dtype)
+    return batch.to(setup.process.device, setup.float_dtype)
 
 
 def _sample(setup: Setup, shape: tuple[int, ...], index: int) -> Sample:
     torch.manual_seed(derive_seed(setup.seed, index))
-    dtype = setup.library.dtype
+    dtype = setup.float_dtype
     layer = models.linear(shape[-1], torch.Size(shape[:-1]).numel(), bias=False)
-    layer.weight = nn.Parameter(layer.weight.detach().view(shape), setup.library.trainable)
+    layer.weight = nn.Parameter(layer.weight.detach().view(shape), setup.recipe.trainable)
 
     def calibrate(model: nn.Module) -> None:
         if len(shape) == 2:  # a Linear cannot run a stack of experts
@@ -63,14 +63,14 @@ def _sample(setup: Setup, shape: tuple[int, ...], index: int) -> Sample:
                 model(_batch(setup, shape[-1]))
 
     model = nn.Sequential(layer).to(setup.process.device, dtype)
-    quantized = setup.library.quantize(model, calibrate)
+    quantized = setup.quantize(model, calibrate)
     # The parameter itself: some layers compute `.weight` when it is read.
     parameters = dict(quantized.named_parameters()) | dict(quantized.named_buffers())
     weight = parameters.get("0.weight")
     if weight is None:
         weight = max(parameters.values(), key=lambda tensor: tensor.numel())
     values = _values(setup, weight)
-    coded = setup.library.packed or not weight.is_floating_point()
+    coded = setup.recipe.weight == "packed" or not weight.is_floating_point()
     opaque = coded and values is not None and values.dtype == weight.dtype
     opaque = opaque and not tensors.is_wrapper(weight)
     return Sample(quantized, weight, values, opaque, tensors.attached(weight) if opaque else {})
@@ -78,8 +78,8 @@ def _sample(setup: Setup, shape: tuple[int, ...], index: int) -> Sample:
 
 def _values(setup: Setup, weight: Tensor) -> Tensor | None:
     values = tensors.master(weight)
-    if values is None or not (tensors.is_wrapper(weight) or setup.library.packed):
-        values = tensors.values(weight, setup.library.dequantize)
+    if values is None or not (tensors.is_wrapper(weight) or setup.recipe.weight == "packed"):
+        values = tensors.values(weight, setup.adapter.dequantize)
     return None if values is None else values.clone()
 
 
@@ -130,7 +130,7 @@ def _compare(
         values = _values(setup, piece)
     assert values is not None and source is not None
     cast = op.keeps == "rounded" and target.dtype != source.dtype
-    if cast and setup.library.packed:
+    if cast and setup.recipe.weight == "packed":
         if not tensors.same_bits(values, source):
             verdict.wrong("an op casts packed bytes", f"{text} turns them into {values.dtype}")
     elif cast:
@@ -151,7 +151,7 @@ def _compare_scales(
 ) -> None:
     """Equal bytes mean equal values only under equal scales."""
     cause, text, (w, v) = "an op leaves the scales behind", attempt.text, attempt[2:]
-    if op.overwrites and not setup.library.experts:
+    if op.overwrites and not setup.recipe.experts:
         # Some libraries keep the scales in the layer, so only its output can tell.
         with setup.under_test(), torch.no_grad():
             got, wanted = (sample.model(_batch(setup, MATRIX[-1])) for sample in (w, v))
@@ -165,12 +165,22 @@ def _compare_scales(
 
 def _attempts(calls: dict[str, Any], setup: Setup) -> list[Attempt]:
     attempts = []
-    for shape in (MATRIX, EXPERTS) if setup.library.experts else (MATRIX,):
+    for shape in (MATRIX, EXPERTS) if setup.recipe.experts else (MATRIX,):
         for text, call in calls.items():
             with setup.under_test("reference", shared=True):
                 w, v = _sample(setup, shape, 0), _sample(setup, shape, 1)
             attempts.append(Attempt(f"{text} on a {len(shape)}-D weight", call, w, v))
     return attempts
+
+
+def _check(calls: dict[str, Any], verify: Any, ranks: int, weights: tuple[str, ...]) -> Check:
+    return Check(
+        partial(_attempts, calls),
+        verify,
+        launches=lambda world_size: (ranks,),
+        grouped=ranks > 1,
+        applies=lambda recipe: recipe.weight in weights and not recipe.fused_experts,
+    )
 
 
 def op_check(op: Op) -> Check:
@@ -187,7 +197,7 @@ def op_check(op: Op) -> Check:
         if raised:
             raise raised[0]
 
-    return Check(partial(_attempts, op.calls), verify, launches=lambda _: (op.ranks,))
+    return _check(op.calls, verify, op.ranks, weights=("tensor", "packed"))
 
 
 def _dispatch(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
@@ -198,5 +208,5 @@ def _dispatch(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
     dispatch.try_fsdp2_ops(make, partial(_values, setup), setup.process.device, verdict)
 
 
-DISPATCH_CHECK = Check(partial(_attempts, {DISPATCH: None}), _dispatch, launches=lambda _: (2,))
+DISPATCH_CHECK = _check({DISPATCH: None}, _dispatch, ranks=2, weights=("tensor",))
 OP_CHECKS = {name: op_check(op) for name, op in OPS.items()} | {DISPATCH: DISPATCH_CHECK}

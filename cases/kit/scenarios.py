@@ -68,19 +68,17 @@ def _mixed(dtype: torch.dtype) -> Scenario:
     return Scenario(modify, sets=("param_dtype",))
 
 
-def _warm(setup: Setup) -> Setup:
-    def step(subject: Subject) -> None:
-        subject.backward("warm")
-        subject.model.zero_grad()
-
-    return setup.with_sharding(after_sharding=(*setup.sharding.after_sharding, step))
+def _once_sharded(step: Callable[[Subject], None]) -> Callable[[Setup], Setup]:
+    return lambda setup: setup.with_sharding(after_sharding=(*setup.sharding.after_sharding, step))
 
 
-def _cuda_copies(setup: Setup) -> Setup:
-    def step(subject: Subject) -> None:
-        copy_as_cuda_does(subject.model)
+def _warm(subject: Subject) -> None:
+    subject.backward("warm")
+    subject.model.zero_grad()
 
-    return setup.with_sharding(after_sharding=(*setup.sharding.after_sharding, step))
+
+def _cuda_copies(subject: Subject) -> None:
+    copy_as_cuda_does(subject.model)
 
 
 def _cpu_offload(setup: Setup) -> Setup:
@@ -175,8 +173,8 @@ SCENARIOS = {
         fits=lambda ranks: ranks >= 2,
     ),
     "empty_shard": _model(models.ONE_ROW_HEAD, min_ranks=2),
-    "cuda_copies": Scenario(_cuda_copies, only_fsdp="fsdp2", only_order="before"),
-    "warm": Scenario(_warm, only_order="after"),
+    "cuda_copies": Scenario(_once_sharded(_cuda_copies), only_fsdp="fsdp2", only_order="before"),
+    "warm": Scenario(_once_sharded(_warm), only_order="after"),
     "mixed_bf16": _mixed(torch.bfloat16),
     "mixed_fp16": _mixed(torch.float16),
     "mixed_dtypes": Scenario(_mixed_dtypes, dtype="bfloat16"),

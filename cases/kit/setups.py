@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
 from . import models
-from .library import Library
 from .subjects import Subject
 from .verdict import tolerance
+
+if TYPE_CHECKING:
+    from qfsdp_matrix import Adapter, Recipe
 
 
 class HarnessFault(Exception):
@@ -41,10 +43,6 @@ Wrap = Callable[[nn.Module, list[str], "Setup"], nn.Module]
 
 Load = Callable[[nn.Module, Callable[[nn.Module], nn.Module] | None, int], nn.Module]
 """Takes the float model, the way to quantize it if that comes now, and a seed for any adapters."""
-
-
-def _leave(model: nn.Module) -> None:
-    pass
 
 
 def _these_units(model: nn.Module, units: list[nn.Module]) -> Any:
@@ -71,14 +69,6 @@ class Process:
 
 
 @dataclass(frozen=True)
-class Export:
-    """How a stack writes a model to a folder, and reads it again as one of a given class."""
-
-    save: Callable[["Setup", Subject, Path], None]
-    load: Callable[["Setup", type, Path], nn.Module]
-
-
-@dataclass(frozen=True)
 class Sharding:
     """How the model under test is sharded. See `Setup.for_reference` for what a reference sees."""
 
@@ -90,7 +80,7 @@ class Sharding:
     reordered: bool = False
     """Outputs are summed in another order than the reference's."""
     rank0_load: bool = False
-    after_quantizing: Callable[[nn.Module], None] = _leave
+    after_quantizing: Callable[[nn.Module], None] = lambda model: None
     before_sharding: tuple[Wrap, ...] = ()
     shard: "Callable[[Setup, Subject], None] | None" = None
     """Shards a subject, in place of the kit's own calls."""
@@ -103,7 +93,9 @@ class Sharding:
     """For FSDP1. Takes the model and its units."""
     full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict
     full_state_on_rank0_only: bool = False
-    export: Export | None = None
+    export: Callable[["Setup", Subject, Path], None] | None = None
+    load_export: Callable[["Setup", type, Path], nn.Module] | None = None
+    """How a stack writes a model to a folder, and reads it again as one of a given class."""
     save_base: Callable[["Setup", Subject, Path], None] | None = None
     """Exports the quantized model under the adapters, in place of the stack's own call."""
 
@@ -112,25 +104,30 @@ class Sharding:
 class Setup:
     """The fields after `sharding` are read for the reference and the sharded model alike."""
 
-    library: Library
+    adapter: "Adapter"
+    recipe: "Recipe"
     process: Process = field(default_factory=Process)
     sharding: Sharding = field(default_factory=Sharding)
     world_size: int = 2
     """The case's. A check's later launches may have other sizes."""
     seed: int = 0
+    for_fsdp1: bool = False
+    """The model is quantized with the adapter's call for FSDP1."""
+    torch_optimizers: bool = False
+    """In place of the adapter's, to see what those change."""
     model: models.Blueprint = models.BASE
     source_of: Callable[[int], int] = lambda rank: rank
     """Whose batches a rank runs."""
     param_dtype: torch.dtype | None = None
     load: Load | None = None
     """Quantizes the model and adds adapters, in place of the kit's own calls."""
-    after_loading: Callable[[nn.Module], None] = _leave
+    after_loading: Callable[[nn.Module], None] = lambda model: None
     prequantized: bool = False
     dora: bool = False
     fused_experts: bool = False
     from_checkpoint: Callable[[nn.Module], nn.Module] | None = None
     """For a user's model that was saved quantized: gives it, in place of its float stand-in."""
-    adjust_reference: Callable[[nn.Module], None] = _leave
+    adjust_reference: Callable[[nn.Module], None] = lambda model: None
     stand_in: bool = False
     """The reference is to be a float model, since the quantized one raised."""
     rounding: float = 0.0
@@ -149,10 +146,32 @@ class Setup:
         order = self.sharding.order if self.param_dtype else "before"
         return replace(self, sharding=Sharding("fsdp2" if like_fsdp2 else None, order))
 
-    def under_test(
-        self, stage: str | None = None, shared: bool = False
-    ) -> AbstractContextManager[None]:
-        return self.process.under_test(stage, shared)
+    def quantize(self, model: nn.Module, calibrate: Any, sharded: bool = False) -> nn.Module:
+        call = self.adapter.quantize_before_shard
+        if sharded and self.sharding.fsdp:
+            call = self.adapter.quantize_after_shard
+        elif self.for_fsdp1:
+            call = self.adapter.quantize_for_fsdp1
+        if not isinstance(made := call(model, self.recipe, calibrate), nn.Module):
+            raise TypeError(f"the adapter must return the model, and it returned {made!r}")
+        return made
+
+    def config(self) -> Any:
+        return self.adapter.quantization_config(self.recipe)
+
+    def optimizer(self, kind: str) -> Any:
+        if self.torch_optimizers:
+            return getattr(torch.optim, kind)
+        return self.adapter.optimizer(kind, self.recipe)
+
+    @property
+    def under_test(self) -> UnderTest:
+        return self.process.under_test
+
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """Of the model that the adapter is given."""
+        return getattr(torch, self.recipe.dtype)  # type: ignore[no-any-return]
 
     @property
     def source(self) -> int:
@@ -165,11 +184,11 @@ class Setup:
     @property
     def dtype(self) -> torch.dtype:
         """The one that the sharded model computes in."""
-        return self.param_dtype or self.library.dtype
+        return self.param_dtype or self.float_dtype
 
     @property
     def is_float32(self) -> bool:
-        return {self.dtype, self.library.dtype} == {torch.float32} and not self.model.foreign
+        return {self.dtype, self.float_dtype} == {torch.float32} and not self.model.foreign
 
     @property
     def output_tolerance(self) -> float:
@@ -177,7 +196,7 @@ class Setup:
 
     @property
     def gradient_tolerance(self) -> float:
-        usual = max(tolerance(dtype, reordered=True) for dtype in (self.dtype, self.library.dtype))
+        usual = max(tolerance(dtype, reordered=True) for dtype in (self.dtype, self.float_dtype))
         many = max(1, self.world_size / 16) ** 0.5  # each rank's term is rounded into the sum
         return max(usual * float(many), 2.5 * self.rounding)
 
@@ -189,4 +208,4 @@ class Setup:
 
     def rounded(self, weight: torch.Tensor) -> torch.Tensor:
         """Exact in both dtypes, so it cannot matter whether a library casts or quantizes first."""
-        return weight.to(self.dtype).to(self.library.dtype)
+        return weight.to(self.dtype).to(self.float_dtype)

@@ -16,6 +16,6 @@ def _fraction(setup: Setup) -> float:
 
 
 def skips_every_layer(setup: Setup) -> bool:
-    if setup.model is models.BASE or setup.load or not setup.library.quantizes:
+    if setup.model is models.BASE or setup.load or not setup.recipe.quantizes:
         return False
     return not _fraction(setup) and bool(_fraction(replace(setup, model=models.BASE)))

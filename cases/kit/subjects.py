@@ -1,10 +1,10 @@
 """A model under observation. The checks drive the reference and the sharded model alike."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from torch.distributed.fsdp import FSDPModule
 from . import data
 from .drivers import Driver
 from .torch_private import awaited, clean_name, tree_leaves
+
+if TYPE_CHECKING:
+    from .setups import Setup
 
 CALIBRATION_BATCHES = 2
 
@@ -27,28 +30,25 @@ def free_root(model: nn.Module) -> None:
 @dataclass
 class Subject:
     model: nn.Module
-    values_of: Callable[[Tensor], Tensor | None]
-    """Dequantizes a weight."""
-    sample: Callable[[torch.Generator, int], Tensor]
-    seed: int
-    device: torch.device
+    setup: "Setup"
     sources: Sequence[int]
     """The ranks whose batches this model runs: one when sharded, and all for the reference."""
     dtype: torch.dtype
     """Of its inputs."""
-    returns_a_tensor: bool
     cast: Mapping[str, torch.Size] | None = None
     """For mixed precision without FSDP: the float model's shapes. Each forward casts floats."""
     is_reference: bool = True
     driver: Driver = field(default_factory=Driver)
 
     def input(self, source: int, index: object) -> Tensor:
-        batch = self.sample(data.generator((self.seed, "batch", source, index)), source)
-        return batch.to(self.device, self.dtype if batch.is_floating_point() else None)
+        generator = data.generator((self.setup.seed, "batch", source, index))
+        batch = self.setup.model.sample(generator, source)
+        dtype = self.dtype if batch.is_floating_point() else None
+        return batch.to(self.setup.process.device, dtype)
 
     def call(self, batch: Tensor) -> Tensor:
         output: Tensor = self._forward(self.model, batch)
-        if self.returns_a_tensor:
+        if not (self.setup.model.foreign or self.setup.load):
             return output
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.is_floating_point():
@@ -110,7 +110,7 @@ class Subject:
 
     def _with_gradient(self, batch: Tensor, source: int, index: object) -> tuple[Tensor, Tensor]:
         output = self.call(batch.requires_grad_(batch.is_floating_point()))
-        return output, data.output_gradient(self.seed, source, index, output)
+        return output, data.output_gradient(self.setup.seed, source, index, output)
 
     def _forward(self, model: nn.Module, batch: Tensor) -> Any:
         if self.cast is None:

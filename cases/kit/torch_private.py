@@ -12,14 +12,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = [
-    "DefaultAllGather",
-    "TorchDispatchMode",
-    "checkpoint_wrapper",
-    "tree_leaves",
-    "tree_map_only",
-]
-
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 no_torch_function: Any = torch._C.DisableTorchFunction
 

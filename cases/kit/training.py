@@ -16,7 +16,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from . import building, tensors, weights
 from .data import seed_torch
 from .drivers import tune
-from .library import torch_optimizer
 from .setups import Setup
 from .subjects import Subject
 from .verdict import NEGLIGIBLE, Verdict, distance
@@ -65,10 +64,9 @@ def lead(setup: Setup, subject: Subject, plans: Sequence[StepPlan]) -> list[Step
     steps = list(_train(setup, subject, plans, None))
     after = _random_state(setup.process.device)
     seed_torch(0)
-    if setup.library.optimizer_state or not torch.equal(after, _random_state(setup.process.device)):
-        if setup.library.optimizer_state:
-            # A shard's state is rounded in other blocks, so the measure is what rounding costs.
-            setup = with_torch_optimizers(setup)
+    if setup.recipe.optimizer_state or not torch.equal(after, _random_state(setup.process.device)):
+        # A shard's 8-bit state is rounded in other blocks, so the measure is what rounding costs.
+        setup = replace(setup, torch_optimizers=setup.recipe.optimizer_state)
         again = _train(setup, building.reference(setup), plans, steps, seed=1, noisy=True)
         for number, (ours, theirs) in enumerate(zip(steps, again, strict=True)):
             pairs = zip(ours.updates(), theirs.updates(), strict=True)
@@ -76,11 +74,6 @@ def lead(setup: Setup, subject: Subject, plans: Sequence[StepPlan]) -> list[Step
             # Setting such weights rounds them again, so a later step's noise reaches them all.
             ours.noise = dict.fromkeys(noise, max(noise.values())) if number else noise
     return steps
-
-
-def with_torch_optimizers(setup: Setup) -> Setup:
-    library = replace(setup.library, optimizer=torch_optimizer)
-    return replace(setup, library=library)
 
 
 def follow(
@@ -99,7 +92,7 @@ def follow(
         _compare_step(setup, verdict, plan, number, wanted, got)
         if plan.clip:
             # The norm is summed, and returned, in the gradients' own dtype.
-            usual = setup.gradient_tolerance + 2 * torch.finfo(setup.library.dtype).eps
+            usual = setup.gradient_tolerance + 2 * torch.finfo(setup.float_dtype).eps
             allowed = max([usual, *wanted.noise.values()])
             norms = torch.tensor(got.norm), torch.tensor(wanted.norm)
             verdict.compare("clipping sees another norm", f"step {number}'s", *norms, allowed)
@@ -118,7 +111,7 @@ def _compare_step(
 ) -> None:
     which = f"step {number} ({_describe(plan)})"
     # Clipping scales every gradient by one factor, which is rounded to their dtype.
-    clipping = torch.finfo(setup.library.dtype).eps if plan.clip else 0.0
+    clipping = torch.finfo(setup.float_dtype).eps if plan.clip else 0.0
     floor = NEGLIGIBLE * tensors.rms(update for _, update in wanted.updates())
     if floor == 0:
         verdict.wrong("nothing learns", f"{which} moves no weight without FSDP", "reference")
@@ -158,7 +151,7 @@ def _train(
         if number:
             start = led.start if led else {n: setup.rounded(w) for n, w in last.items()}
             weights.write(subject, start)
-            setup.library.after_step(subject.model)
+            setup.adapter.after_step(subject.model, setup.recipe)
         subject.model.zero_grad()
         if plan.after_eval and not subject.is_reference:
             subject.evaluate(subject.sources[0], ("eval", number))
@@ -177,11 +170,11 @@ def _train(
             seen = _clip(setup, subject, trainable, _CLIPPED_TO * norm)
             norm = seen if led else norm
         if plan.optimizer not in optimizers:
-            make = setup.library.optimizer(plan.optimizer)
+            make = setup.optimizer(plan.optimizer)
             optimizers[plan.optimizer] = subject.driver.optimizer(make, trainable, **options)
         tune(optimizers[plan.optimizer], **options)
         optimizers[plan.optimizer].step()
-        setup.library.after_step(subject.model)
+        setup.adapter.after_step(subject.model, setup.recipe)
         last = weights.read(subject)
         yield Step(start, last, options, norm)
 

@@ -36,7 +36,7 @@ def write(subject: Subject, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in subject.parameters().items():
             if not parameter.requires_grad or name not in weights:
                 continue
-            value = weights[name].to(subject.device)
+            value = weights[name].to(subject.setup.process.device)
             if value.shape != parameter.shape:
                 continue  # the comparison of the update reports it
             if isinstance(parameter, DTensor):
@@ -90,12 +90,12 @@ def _whole(subject: Subject, tensor: Tensor) -> Tensor:
     local = tensors.local(tensor)
     part = tensors.master(local)
     if part is None:
-        part = tensors.values(local, subject.values_of)
+        part = tensors.values(local, subject.setup.adapter.dequantize)
     if part is None:
         part = torch.empty(local.shape, dtype=local.dtype).copy_(local.detach())
     if isinstance(tensor, DTensor):
         part = DTensor.from_local(
-            part.to(subject.device).contiguous(),
+            part.to(subject.setup.process.device).contiguous(),
             tensor.device_mesh,
             tensor.placements,
             shape=tensor.shape,

@@ -18,6 +18,7 @@ from . import imports
 from .copying import Copies, Module, global_names, read_module
 
 _BUILT_IN = "qfsdp_adapters"
+_OUTSIDE = Path(__file__).with_name("templates") / "outside_library.jinja"
 # What a library's template may set. Its `quantize` rebinds `model`, or changes it in place.
 _LIBRARY = {
     "imports": "",
@@ -52,9 +53,7 @@ def is_built_in(adapter: Adapter) -> bool:
 
 
 @cache
-def _library_template(file: Path | None) -> jinja2.Template:
-    if file is None:
-        return _TEMPLATES.get_template("outside_library.jinja")
+def _library_template(file: Path) -> jinja2.Template:
     return _TEMPLATES.from_string(file.read_text(encoding="utf-8"))
 
 
@@ -75,7 +74,7 @@ def facts(case: Case, adapter: Adapter, recipe: Recipe) -> dict[str, Any]:
         "dtype": f"torch.{recipe.dtype}",
         "param_dtype": next((policies[name] for name in case.scenarios if name in policies), None),
     }
-    template = _library_template(file.with_suffix(".jinja") if is_built_in(adapter) else None)
+    template = _library_template(file.with_suffix(".jinja") if is_built_in(adapter) else _OUTSIDE)
     return known | {"library": _LIBRARY | vars(template.make_module(known))}
 
 

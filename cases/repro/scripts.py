@@ -1,4 +1,4 @@
-"""One cell's script. docs/gate.md says which of the forms a cell gets."""
+"""A cell's script, and a case's snippet. docs/gate.md says which form of script a cell gets."""
 
 import ast
 import sys
@@ -92,3 +92,10 @@ def _op_script(known: dict[str, Any], seen: Outcome) -> str | None:
     text = render("op.jinja", known, [table.name])
     # Another torch's FSDP2 may dispatch an op that the template does not try.
     return text if all(name in text for name in seen.metrics.get("missing", ())) else None
+
+
+def snippet(case: Case, adapter: Adapter, recipe: Recipe) -> str:
+    """The lines that set a case up in a user's own program."""
+    known = facts(case, adapter, recipe)
+    name = "accelerate" if known["framework"] else "by_hand"
+    return render(f"snippet_{name}.jinja", known).lstrip()

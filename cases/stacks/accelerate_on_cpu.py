@@ -6,7 +6,6 @@ None of this is used on CUDA.
 from typing import Any
 
 from accelerate import Accelerator, DistributedType, PartialState
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 
 from ..kit import torch_private
 
@@ -31,5 +30,4 @@ def keep_gathered_weights(model: Any) -> None:
 
     On a CPU no copy is made, and the state dict would point at freed memory.
     """
-    if isinstance(model, FSDP1):
-        torch_private.never_offload_gathered(model)
+    torch_private.never_offload_gathered(model)

@@ -179,8 +179,9 @@ def cast_buffers_as_fsdp1_does(setup: Setup, model: nn.Module) -> None:
 
 def modify(asked: Setup, prepare: Prepare = _prepare) -> Setup:
     """`asked` has the scenarios that accelerate carries out in its own way."""
-    setup = replace(asked, load=partial(_load_as_launched, asked))
-    setup = setup.with_sharding(rank0_load=False, export=exporting.EXPORT)
+    setup = replace(asked, load=partial(_load_as_launched, asked)).with_sharding(
+        rank0_load=False, export=exporting.save_pretrained, load_export=exporting.from_pretrained
+    )
     if asked.fused_experts:
         setup = replace(setup, model=pretrained.FUSED_EXPERTS)
     elif asked.model in (models.BASE, models.TIED):
@@ -191,11 +192,6 @@ def modify(asked: Setup, prepare: Prepare = _prepare) -> Setup:
         return setup.with_sharding(before_sharding=())
     return setup.with_sharding(
         shard=partial(_shard_as_launched, prepare, asked),
-        full_state_dict=lambda subject: _accelerator(subject).get_state_dict(subject.model),
+        full_state_dict=lambda subject: subject.driver.accelerator.get_state_dict(subject.model),
         full_state_on_rank0_only=True,
     )
-
-
-def _accelerator(subject: Subject) -> Any:
-    assert isinstance(subject.driver, AccelerateDriver)
-    return subject.driver.accelerator

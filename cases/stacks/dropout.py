@@ -2,6 +2,8 @@
 
 from torch import nn
 
+_RATES = ("dropout", "dropout_prob", "layerdrop", "jitter_noise")
+
 
 def without_dropout(model: nn.Module) -> nn.Module:
     """In training mode, but with no random masks, which the reference could not repeat."""
@@ -9,8 +11,6 @@ def without_dropout(model: nn.Module) -> nn.Module:
         if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d):
             module.p = 0.0
         for name, value in vars(module).items():
-            if name.endswith(("dropout", "dropout_prob", "layerdrop", "jitter_noise")) and (
-                isinstance(value, float)
-            ):
+            if name.endswith(_RATES) and isinstance(value, float):
                 setattr(module, name, 0.0)
     return model.train()

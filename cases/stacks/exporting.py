@@ -6,7 +6,7 @@ from typing import Any
 import peft
 from torch import nn
 
-from ..kit.setups import Export, Setup
+from ..kit.setups import Setup
 from ..kit.subjects import Subject
 from .dropout import without_dropout
 from .reloading import placement
@@ -14,8 +14,8 @@ from .reloading import placement
 _ADAPTERS = "adapters"
 
 
-def _save_pretrained(setup: Setup, subject: Subject, folder: Path) -> None:
-    if setup.library.trainable:
+def save_pretrained(setup: Setup, subject: Subject, folder: Path) -> None:
+    if setup.recipe.trainable:
         subject.driver.save_pretrained(subject.model, folder)
         return
     save_base = setup.sharding.save_base or _save_base
@@ -36,13 +36,10 @@ def _save_base(setup: Setup, subject: Subject, folder: Path) -> None:
     )
 
 
-def _from_pretrained(setup: Setup, architecture: Any, folder: Path) -> nn.Module:
-    model = architecture.from_pretrained(folder, dtype=setup.library.dtype, **placement(setup))
-    is_merged = setup.library.fused_experts and setup.sharding.save_base
-    if not (setup.library.trainable or is_merged):
+def from_pretrained(setup: Setup, architecture: Any, folder: Path) -> nn.Module:
+    model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **placement(setup))
+    is_merged = setup.recipe.fused_experts and setup.sharding.save_base
+    if not (setup.recipe.trainable or is_merged):
         adapters = folder / _ADAPTERS
         model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=False)
     return without_dropout(model)
-
-
-EXPORT = Export(_save_pretrained, _from_pretrained)

@@ -56,11 +56,8 @@ def _config(name: str, layers: int | None) -> Any:
     config.use_cache = False
     if layers:
         for key, value in list(vars(config).items()):  # such as layer_types
-            if (
-                isinstance(value, list)
-                and "layer" in key
-                and len(value) == config.num_hidden_layers
-            ):
+            is_a_list = isinstance(value, list) and "layer" in key
+            if is_a_list and len(value) == config.num_hidden_layers:
                 is_index = value == list(range(len(value)))
                 repeated = [i if is_index else value[i % len(value)] for i in range(layers)]
                 setattr(config, key, repeated)

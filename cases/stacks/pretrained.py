@@ -64,17 +64,17 @@ def load(
     targets = {name.rpartition(".")[2] for name, m in layers if isinstance(m, nn.Linear)}
     if quantize and setup.from_checkpoint:
         model = setup.from_checkpoint(model)
-    elif quantize and (config := setup.library.config()) is not None:
+    elif quantize and (config := setup.config()) is not None:
         model = reload(setup, model, quantization_config=config)
-        if setup.library.fused_experts:
+        if setup.recipe.fused_experts:
             setattr(model, model.base_model_prefix, quantize(model.base_model))
     elif quantize:
-        model = reload(setup, model).requires_grad_(setup.library.trainable)
+        model = reload(setup, model).requires_grad_(setup.recipe.trainable)
         # Without the head, which transformers leaves float too.
         setattr(model, model.base_model_prefix, quantize(model.base_model))
     if quantize and setup.prequantized:
         model = reload(setup, model)
-    if setup.library.trainable:
+    if setup.recipe.trainable:
         return without_dropout(model)
     adapters = peft.LoraConfig(
         r=lora.LORA_RANK, target_modules=sorted(targets), use_dora=setup.dora

@@ -19,10 +19,10 @@ def modify(setup: Setup, spec: ModelSpec, name: str) -> Setup:
         if spec.layers or hasattr(model, "disturbed"):  # other weights, in the same format
             config = AutoQuantizationConfig.from_dict(dict(spec.quantization or {}))
             return reloading.reload(setup, model, quantization_config=config)
-        return hugging_face.as_saved(name, setup.library.dtype, **reloading.placement(setup))
+        return hugging_face.as_saved(name, setup.float_dtype, **reloading.placement(setup))
 
     def load(model: Any, quantize: Any, seed: int) -> nn.Module:
-        model = quantized(model) if quantize and setup.library.quantizes else model
+        model = quantized(model) if quantize and setup.recipe.quantizes else model
         torch.manual_seed(seed)
         model = add_lora(hugging_face.with_float_head(model).requires_grad_(False))
         for parameter in model.parameters():
@@ -30,5 +30,5 @@ def modify(setup: Setup, spec: ModelSpec, name: str) -> Setup:
                 parameter.data = setup.rounded(parameter.data).to(setup.process.device)
         return model.train()  # type: ignore[no-any-return]
 
-    saved = quantized if setup.library.quantizes else None
+    saved = quantized if setup.recipe.quantizes else None
     return replace(setup, load=load, from_checkpoint=saved)

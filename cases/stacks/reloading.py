@@ -12,12 +12,10 @@ transformers.logging.disable_progress_bar()
 
 
 def placement(setup: Setup) -> dict[str, Any]:
-    # On a CPU, one tensor that stayed in the mapped file would keep all of it counted as held.
-    return (
-        {"device_map": {"": setup.process.device}}
-        if setup.process.device.type == "cuda"
-        else {"disable_mmap": True}
-    )
+    if setup.process.device.type == "cuda":
+        return {"device_map": {"": setup.process.device}}
+    # One tensor that stayed in the mapped file would keep all of it counted as held.
+    return {"disable_mmap": True}
 
 
 def reload(setup: Setup, model: Any, **options: Any) -> Any:
@@ -26,4 +24,4 @@ def reload(setup: Setup, model: Any, **options: Any) -> Any:
         with mock.patch("torch.distributed.is_initialized", return_value=False):
             model.save_pretrained(folder)
         options |= placement(setup)
-        return type(model).from_pretrained(folder, dtype=setup.library.dtype, **options)
+        return type(model).from_pretrained(folder, dtype=setup.float_dtype, **options)

@@ -14,7 +14,7 @@ from ..kit.subjects import Subject
 
 def _save_with_shardable(setup: Setup, subject: Subject, folder: Path) -> None:
     # transformers has no format for 4-bit experts.
-    shardable.save_pretrained(subject.model, folder, merge=setup.library.fused_experts)
+    shardable.save_pretrained(subject.model, folder, merge=setup.recipe.fused_experts)
 
 
 def with_shardable(setup: Setup) -> Setup:
@@ -27,7 +27,7 @@ def with_shardable(setup: Setup) -> Setup:
         shardable.prepare_(model, for_fsdp1=for_fsdp1, storage_dtype=storage_dtype)
         untouched = all(before.get(name) is p for name, p in model.named_parameters())
         # The float control goes on, since it is there to show the platform's faults.
-        if untouched and setup.library.quantizes:
+        if untouched and setup.recipe.quantizes:
             raise Unsupported("shardable.prepare_ has nothing to do here, so it would repeat base")
 
     def adjust_reference(model: nn.Module) -> None:

@@ -102,7 +102,7 @@ def _prepare_with_trainer(asked: Setup, setup: Setup, subject: Subject) -> Accel
 
 def with_trainer(asked: Setup) -> Setup:
     setup = accelerated.modify(asked, _prepare_with_trainer)
-    storage = getattr(asked.library.config(), "bnb_4bit_quant_storage", None)
+    storage = getattr(asked.config(), "bnb_4bit_quant_storage", None)
     has_float_storage = storage is not None and storage.is_floating_point
     if asked.sharding.fsdp == "fsdp1" and has_float_storage and not asked.param_dtype:
         # Unasked, `Trainer` makes the storage's dtype FSDP1's mixed precision, with no autocast.

@@ -138,7 +138,7 @@ class Session:
             recipe = self.matrix.backends[case.backend].recipes[case.recipe]
             for check in checks:
                 here = min(-(-max(suite.launches(case, check)) // nodes), self.config.max_ranks)
-                loads.add((here, suite.needs(case, check).bytes_per_parameter(recipe)))
+                loads.add((here, suite.needs(case, check).bytes_per_parameter[recipe.trainable]))
         free = psutil.virtual_memory().available
         self.environment.model = suite.inspect_model(model, loads, free)
 

@@ -68,7 +68,7 @@ def _rank(case, adapter, rank, folder):
     subject = building.sharded(setup)
     everything = list(subject.model.parameters())
     parameters = [p for p in everything if p.requires_grad] or everything
-    optimizer = subject.driver.optimizer(setup.library.optimizer("AdamW"), parameters, lr=3e-3)
+    optimizer = subject.driver.optimizer(setup.optimizer("AdamW"), parameters, lr=3e-3)
     for step in range(3):
         resume.step(setup, subject, optimizer, step)
     dist.barrier()

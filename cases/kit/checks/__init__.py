@@ -1,31 +1,12 @@
 """One module for each check, which ends with its `CHECK`."""
 
-from . import (
-    adapter_resume,
-    backward,
-    checkpoint,
-    export,
-    forward,
-    inference,
-    memory,
-    optimizer,
-    reshard,
-    resume,
-    state_dict,
-    training_loop,
-)
+from importlib import import_module
 
-CHECKS = {
-    "forward": forward.CHECK,
-    "inference": inference.CHECK,
-    "backward": backward.CHECK,
-    "optimizer": optimizer.CHECK,
-    "training_loop": training_loop.CHECK,
-    "memory": memory.CHECK,
-    "state_dict": state_dict.CHECK,
-    "checkpoint": checkpoint.CHECK,
-    "reshard": reshard.CHECK,
-    "resume": resume.CHECK,
-    "adapter_resume": adapter_resume.CHECK,
-    "export": export.CHECK,
+from ..check import Check
+
+_OF_COMPUTING = ("forward", "inference", "backward", "optimizer", "training_loop", "memory")
+_OF_SAVING = ("state_dict", "checkpoint", "reshard", "resume", "adapter_resume", "export")
+
+CHECKS: dict[str, Check] = {
+    name: import_module(f".{name}", __name__).CHECK for name in (*_OF_COMPUTING, *_OF_SAVING)
 }

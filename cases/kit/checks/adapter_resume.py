@@ -14,6 +14,6 @@ CHECK = Check(
     expect,
     verify,
     explained_by=("forward", "optimizer", "inference", "training_loop"),
-    frozen_only=True,
+    applies=lambda recipe: not recipe.trainable,
     loads=2,
 )

@@ -36,7 +36,7 @@ def expect(setup: Setup) -> Expected:
 def _against_float(setup: Setup, expected: Expected, shared: Tensor, verdict: Verdict) -> None:
     # Rank 0's input is like its calibration data. The shared one has outliers that no rank saw.
     output, floats = expected.outputs[0], expected.unquantized[0]
-    if not setup.library.optimizer_state:
+    if not setup.recipe.optimizer_state:
         verdict.metrics["quantized_fraction"] = round(expected.fraction, 3)
     if expected.skipped:
         verdict.unsupported(skipping.REASON)
@@ -50,7 +50,7 @@ def _against_float(setup: Setup, expected: Expected, shared: Tensor, verdict: Ve
     cost, gap = (
         distance(t, expected.unquantized[SHARED]) for t in (expected.outputs[SHARED], shared)
     )
-    if setup.library.quantizes and math.isfinite(cost) and gap <= max(_IDENTICAL, cost / 10):
+    if setup.recipe.quantizes and math.isfinite(cost) and gap <= max(_IDENTICAL, cost / 10):
         detail = f"its output is {gap:.2g} from the float model's; the reference's is {cost:.2g}"
         verdict.wrong(
             "the model is not quantized", detail, "reference" if cost <= _IDENTICAL else None

@@ -27,9 +27,8 @@ def verify(setup: Setup, expected: Outputs, verdict: Verdict) -> None:
     with setup.under_test():
         outputs = _calls(subject)[setup.source]
     for call, (actual, wanted) in enumerate(zip(outputs, expected[setup.source], strict=True), 1):
-        cause = "the output in eval mode " + (
-            "differs" if call == 1 else "goes wrong after one call"
-        )
+        how = "differs" if call == 1 else "goes wrong after one call"
+        cause = f"the output in eval mode {how}"
         verdict.compare(cause, f"the output of call {call}", actual, wanted, setup.output_tolerance)
 
 

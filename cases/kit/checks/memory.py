@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import building, skipping, storage, training
+from .. import building, skipping, storage
 from ..check import Check
 from ..setups import Setup
 from ..subjects import Subject
@@ -41,11 +42,8 @@ def _measure(setup: Setup, build: Callable[..., Subject], quantize: bool) -> Foo
     subject = build(setup, quantize=quantize)
     with setup.under_test():
         parameters = {name: storage.own_bytes(p) for name, p in subject.parameters().items()}
-        if setup.library.optimizer_state:
-            if quantize:
-                optimizer = resume.new_optimizer(setup, subject)
-            else:
-                optimizer = resume.new_optimizer(training.with_torch_optimizers(setup), subject)
+        if setup.recipe.optimizer_state:
+            optimizer = resume.new_optimizer(replace(setup, torch_optimizers=not quantize), subject)
             resume.step(setup, subject, optimizer, 0)
         storage.release_gathered(subject.model)  # or a calibrated model would seem to gather less
         # After a forward, so that whatever the first one caches is counted.
@@ -83,7 +81,7 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
         "float_bytes_gathered": floats.gathered,
     }
     # Recipes act on Linear layers. The experts of a mixture are often bare parameters.
-    everywhere = setup.library.optimizer_state or setup.library.fused_experts
+    everywhere = setup.recipe.optimizer_state or setup.recipe.fused_experts
     reach = 1.0 if everywhere else whole_float.linear
     if reach < _MOSTLY:
         verdict.metrics["quantizable_fraction"] = round(reach, 3)
@@ -94,14 +92,12 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
             copies = sum(q.parameters.get(name, 0) for q, _ in ranks) / size
             fair = sum(f.parameters[name] for _, f in ranks) / whole_float.parameters[name]
             if copies > 1.5 * fair:
-                detail = (
-                    f"the ranks hold {copies:.2g} copies of {name}, against {fair:.2g} in float"
-                )
-                verdict.wrong("a weight is not sharded", detail)
+                detail = f"the ranks hold {copies:.2g} copies of {name}, against {fair:.2g}"
+                verdict.wrong("a weight is not sharded", f"{detail} in float")
     tables = _TABLES * floats.layers
     share = round(whole.held * floats.held / whole_float.held)
     least = _SAVING * reach * floats.held
-    saving = floats.held - least if setup.library.saves_memory else math.inf
+    saving = floats.held - least if setup.recipe.saves_memory else math.inf
     for cause, limit, against in (
         ("quantizing saves no memory", saving, f"{floats.held:,} in float"),
         ("a rank holds more than its share", _SLACK * share, f"its share is {share:,}"),

@@ -28,7 +28,7 @@ def expect(setup: Setup) -> Expected:
     reference = building.reference(setup)
     steps = training.lead(setup, reference, PLANS)
     # Untying a frozen weight changes no number. Untying a trainable one changes the model.
-    trainable = setup.library.trainable
+    trainable = setup.recipe.trainable
     float_ties = weights.structure(building.float_model(setup))[1] if trainable else []
     return Expected(steps, weights.structure(reference)[1], float_ties)
 

@@ -28,4 +28,6 @@ def verify(setup: Setup, expected: None, verdict: Verdict) -> None:
         save(setup)
 
 
-CHECK = Check(expect, verify, ("forward", "state_dict", "checkpoint"), launches)
+CHECK = Check(
+    expect, verify, explained_by=("forward", "state_dict", "checkpoint"), launches=launches
+)

@@ -18,7 +18,7 @@ NOT_LOADED = "the saved adapters are not loaded"
 
 def new_optimizer(setup: Setup, subject: Subject) -> Any:
     trainable = [p for p in subject.model.parameters() if p.requires_grad]
-    return subject.driver.optimizer(setup.library.optimizer("AdamW"), trainable, lr=_RATE)
+    return subject.driver.optimizer(setup.optimizer("AdamW"), trainable, lr=_RATE)
 
 
 def step(setup: Setup, subject: Subject, optimizer: Any, index: object) -> None:
@@ -26,7 +26,7 @@ def step(setup: Setup, subject: Subject, optimizer: Any, index: object) -> None:
     seed_torch(derive_seed(setup.seed, "step", index))
     subject.backward(index)
     optimizer.step()
-    setup.library.after_step(subject.model)
+    setup.adapter.after_step(subject.model, setup.recipe)
     optimizer.zero_grad()
 
 

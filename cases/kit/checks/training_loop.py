@@ -14,7 +14,7 @@ from ..verdict import Verdict
 
 def _plans(setup: Setup) -> list[StepPlan]:
     """Six steps have each pairing of no-sync and eval mode, and one more shows what they left."""
-    kind = "AdamW" if setup.library.optimizer_state else "SGD"
+    kind = "AdamW" if setup.recipe.optimizer_state else "SGD"
     return [
         StepPlan(kind, micro_batches=2, sync=step % 2 == 0, clip=True, after_eval=step % 3 == 2)
         for step in range(7)
@@ -29,7 +29,7 @@ class Expected(NamedTuple):
 def _last_eval(setup: Setup, subject: Subject, steps: list[Step]) -> dict[int, Tensor]:
     """The reference's first pass in eval mode, so nothing that an earlier one cached is in it."""
     weights.write(subject, {name: setup.rounded(w) for name, w in steps[-1].end.items()})
-    setup.library.after_step(subject.model)
+    setup.adapter.after_step(subject.model, setup.recipe)
     return {source: subject.evaluate(source, "last") for source in subject.sources}
 
 
