@@ -31,11 +31,17 @@ def test_cases_that_differ_only_in_their_sharding_share_one():
 
 
 @pytest.mark.parametrize(
-    "scenario", ["tied", "same_data", "mixed_bf16", "mixed_dtypes", "shardable", "inductor"]
+    "scenario", ["tied", "same_data", "mixed_bf16", "mixed_dtypes", "inductor"]
 )
 def test_a_scenario_that_changes_the_reference_has_its_own(scenario):
     assert key(scenario) != key()
     assert key(scenario) == key(scenario, rank=1)
+
+
+@pytest.mark.parametrize("repacks", [True, False])
+def test_shardable_has_its_own_where_the_cpu_repacks_weights(repacks, monkeypatch):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": repacks})
+    assert (key("shardable") != key()) == repacks
 
 
 def test_what_the_reference_imitates_counts():

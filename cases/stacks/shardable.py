@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from qfsdp_matrix import Unsupported, shardable
@@ -34,7 +35,10 @@ def with_shardable(setup: Setup) -> Setup:
         shardable.disable_repacking_(model)
         setup.adjust_reference(model)
 
-    return replace(setup, adjust_reference=adjust_reference).with_sharding(
+    # Weights are repacked only on such a CPU. On others, `base`'s references serve here too.
+    may_repack = torch.cpu.get_capabilities().get("avx512_bf16")
+    adjusted = replace(setup, adjust_reference=adjust_reference) if may_repack else setup
+    return adjusted.with_sharding(
         after_quantizing=prepare,
         full_state_dict=lambda subject: shardable.full_state_dict(subject.model),
         full_state_on_rank0_only=True,
