@@ -17,6 +17,8 @@ from qfsdp_matrix.analysis.findings import rerun_command
 from qfsdp_matrix.commands import arguments
 from qfsdp_matrix.commands.publishing import publish_anew
 from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.plan import cell_ids
 from qfsdp_matrix.planning.settings import Execution, Selection
 from qfsdp_matrix.results import files, ids
 from qfsdp_matrix.results.cells import Cell, Results
@@ -48,9 +50,6 @@ class MatrixTests:
     def collect(
         self, folder: Path, words: Sequence[str], baseline: Any, waiver_file: Any
     ) -> list[str]:
-        from qfsdp_matrix.planning.matrix import Matrix
-        from qfsdp_matrix.planning.plan import cell_ids
-
         def path(option: str, declared: Any) -> Path | None:
             given = self._config.getoption(option)
             return Path(given) if given else declared and folder / declared

@@ -40,10 +40,8 @@ class Case:
 
     @property
     def id(self) -> str:
-        rest = (
-            "op" if self.is_op else f"{self.fsdp}/{self.order}/{self.scenario}/w{self.world_size}"
-        )
-        return f"{self.backend}/{self.recipe}/{rest}"
+        where = f"{self.fsdp}/{self.order}/{self.scenario}/w{self.world_size}"
+        return f"{self.backend}/{self.recipe}/{'op' if self.is_op else where}"
 
     def cell(self, check: str) -> str:
         return f"{self.id}/{check}"

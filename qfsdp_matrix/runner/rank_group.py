@@ -119,9 +119,8 @@ class RankGroup:
         at = self._stages.get(rank, Stage(rank, stage, False))
         if outcome.status == "wrong":  # it came before the exception, and holds for one check
             at = Stage(rank, outcome.stage or stage, False)
-        return GroupReply(
-            outcome.model_copy(update={"rank": rank, "stage": at.name}), True, at.shared
-        )
+        placed = outcome.model_copy(update={"rank": rank, "stage": at.name})
+        return GroupReply(placed, raised=True, shared=at.shared)
 
     def _tell_hosts(self, command: HostCommand) -> dict[int, str]:
         for link in self._links:
