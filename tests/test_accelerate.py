@@ -14,19 +14,22 @@ QLORA = "bitsandbytes/qlora/fsdp2/before"
 EXPERTS = "bitsandbytes/nf4_experts/fsdp2/before/fused_experts+shardable+trainer"
 EXPECTED = {
     f"{QLORA}/accelerate/w2/state_dict": "wrong",
-    f"{QLORA}/accelerate+shardable/w2/checkpoint": "pass",
     f"{QLORA}/accelerate+shardable/w2/memory": "pass",
-    f"{QLORA}/accelerate+prequantized/w2/state_dict": "wrong",
     "bitsandbytes/nf4/fsdp2/before/accelerate/w2/memory": "wrong",
+    f"{QLORA}/shardable+trainer/w2/export": "pass",
+    "bitsandbytes/qlora/fsdp1/before/mixed_dtypes/w2/forward": "error",
+}
+# tests/shardable has quicker tests of most of what passes here.
+FURTHER = {
+    f"{QLORA}/accelerate+shardable/w2/checkpoint": "pass",
+    f"{QLORA}/accelerate+prequantized/w2/state_dict": "wrong",
     "bitsandbytes/nf4/fsdp2/before/accelerate+dora+shardable/w2/backward": "pass",
     f"{QLORA}/accelerate/w2/export": "error",
-    f"{QLORA}/shardable+trainer/w2/export": "pass",
     f"{QLORA}/shardable+trainer/w2/adapter_resume": "pass",
     "bitsandbytes/qlora/fsdp1/before/trainer/w2/backward": "pass",
     f"{EXPERTS}/w2/forward": "pass",
     f"{EXPERTS}/w2/export": "pass",
     "control/float_lora/fsdp1/before/accelerate+dora/w2/forward": "error",
-    "bitsandbytes/qlora/fsdp1/before/mixed_dtypes/w2/forward": "error",
 }
 
 
@@ -41,9 +44,15 @@ def test_the_outcomes_are_those_of_plain_scripts(out):
     assert statuses(cells) == EXPECTED
     assert "70 of 119 are missing" in cells[f"{QLORA}/accelerate/w2/state_dict"].message
     assert "not sharded" in cells["bitsandbytes/nf4/fsdp2/before/accelerate/w2/memory"].message
+    recorded, every = cells_in(ROOT / "reports/full.json"), EXPECTED | FURTHER
+    assert {cell_id: recorded[cell_id].status for cell_id in every} == every
+
+
+@pytest.mark.slow
+def test_the_outcomes_of_further_scenarios_and_checks(tmp_path):
+    cells = run(tmp_path, *FURTHER)
+    assert statuses(cells) == FURTHER
     assert cells[f"{EXPERTS}/w2/forward"].metrics["quantized_fraction"] > 0.8  # 0.33 without them
-    recorded = cells_in(ROOT / "reports/full.json")
-    assert {cell_id: recorded[cell_id].status for cell_id in EXPECTED} == EXPECTED
 
 
 def test_the_versions_and_the_workaround_are_recorded(out):

@@ -19,8 +19,11 @@ from qfsdp_matrix.report import scripts
 WORDS = ["<unk>", *(f"w{number}" for number in range(63))]
 PROMPT = "w1 w2 w3"
 EVERY = list(product(scripts.ARGUMENTS, ("lora", "inference"), ("fsdp2", "fsdp1")))
-QUICK = [each for each in EVERY if each[0] == "bitsandbytes/nf4"]
-QUICK += [("torchao/int8_weight_only", "lora", "fsdp2")]
+QUICK = [
+    ("bitsandbytes/nf4", "lora", "fsdp2"),
+    ("bitsandbytes/nf4", "lora", "fsdp1"),
+    ("torchao/int8_weight_only", "inference", "fsdp2"),
+]
 
 
 def preload():
