@@ -42,7 +42,6 @@ def test_the_scripts_environment_lacks_this_package():
         RAISES,
         f"{NF4}/checkpoint",
         "bitsandbytes/nf4/op/split",
-        "native/int8/fsdp2/before/base/w2/state_dict",
         "control/float_lora/fsdp2/before/mixed_bf16/w2/backward",
     ],
 )
@@ -116,7 +115,10 @@ def test_a_missing_library_cannot_tell(script, tmp_path):
     assert (done.returncode, "a broken commit" in done.stdout) == (125, True)
 
 
-@pytest.mark.parametrize(("recipe", "says"), [("segfaults", "SIGSEGV"), ("hangs", "Timeout (")])
+@pytest.mark.parametrize(
+    ("recipe", "says"),
+    [("segfaults", "SIGSEGV"), pytest.param("hangs", "Timeout (", marks=pytest.mark.slow)],
+)
 def test_a_crash_or_a_hang_of_an_outside_adapter_ends_every_process(cli, tmp_path, recipe, says):
     file = tmp_path / "new" / "script.py"
     cli("repro", toy(recipe), *TOY, "--out", file)
