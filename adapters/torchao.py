@@ -24,27 +24,31 @@ _SAVED_AS = {
 
 
 def _has_gpu(capability: tuple[int, int]) -> bool:
+
     return torch.cuda.is_available() and torch.cuda.get_device_capability() >= capability
 
 
-def _microscaling(name: str) -> Any:
-    """Not every release has all of these, so each is imported only for its own recipe."""
-    native = _has_gpu(_MX_GPU)
-    if name == "mxfp8_training":
-        from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig, MXFP8TrainingRecipe
-
-        kind = MXFP8TrainingRecipe("mxfp8_rceil" if native else "mxfp8_emulated_rceil")
-        return MXFP8TrainingOpConfig.from_recipe(kind)
-    from torchao.prototype import mx_formats
+def _mx(elements: torch.dtype) -> Any:
+    from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
     from torchao.quantization.quantize_.common import KernelPreference
 
-    if name == "nvfp4":
-        return mx_formats.NVFP4WeightOnlyConfig()
-    elements = torch.float8_e4m3fn if name == "mxfp8" else torch.float4_e2m1fn_x2
-    kernels = KernelPreference.AUTO if native else KernelPreference.EMULATED
-    return mx_formats.MXDynamicActivationMXWeightConfig(
+    kernels = KernelPreference.AUTO if _has_gpu(_MX_GPU) else KernelPreference.EMULATED
+    return MXDynamicActivationMXWeightConfig(
         activation_dtype=elements, weight_dtype=elements, kernel_preference=kernels
     )
+
+
+def _mxfp8_training() -> Any:
+    from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig, MXFP8TrainingRecipe
+
+    kind = "mxfp8_rceil" if _has_gpu(_MX_GPU) else "mxfp8_emulated_rceil"
+    return MXFP8TrainingOpConfig.from_recipe(MXFP8TrainingRecipe(kind))
+
+
+def _nvfp4() -> Any:
+    from torchao.prototype.mx_formats import NVFP4WeightOnlyConfig
+
+    return NVFP4WeightOnlyConfig()
 
 
 def _config(name: str) -> Any:
@@ -63,16 +67,20 @@ def _config(name: str) -> Any:
         "intx_weight_only": lambda: q.IntxWeightOnlyConfig(
             weight_dtype=int4, granularity=q.PerGroup(32)
         ),
+        "mxfp8": lambda: _mx(torch.float8_e4m3fn),
+        "mxfp4": lambda: _mx(torch.float4_e2m1fn_x2),
+        "nvfp4": _nvfp4,
         "int8_training": quantized_training.int8_weight_only_quantized_training,
         "int8_mixed_precision": quantized_training.Int8MixedPrecisionTrainingConfig,
         "bitnet_training": quantized_training.bitnet_training,
+        "mxfp8_training": _mxfp8_training,
         "qat": lambda: QATConfig(
             activation_config=IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False),
             weight_config=IntxFakeQuantizeConfig(int4, group_size=32),
             step="prepare",
         ),
     }
-    return configs[name]() if name in configs else _microscaling(name)
+    return configs[name]()
 
 
 def _nf4(model: nn.Module) -> nn.Module:

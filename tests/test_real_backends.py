@@ -31,7 +31,7 @@ OURS = [
     "control/float/fsdp1/before/base/w2/resume",
     "native/int8/fsdp1/before/base/w2/backward",
     "native/int8/fsdp2/before/base/w2/checkpoint",
-    "native/fp8_training/fsdp2/after/base/w2/optimizer",
+    "native/fp8_training/fsdp2/after/base",
     "native/int8/op",
     "native/int8/fsdp2/before/tied+mixed_bf16+recompute/w2/optimizer",
 ]
@@ -73,7 +73,7 @@ def test_the_control_and_the_native_tensor_pass_in_each_scenario(tmp_path):
 
 def test_the_control_and_the_native_tensor_pass(out):
     cells = [cell for cell in cells_in(out).values() if cell.backend in ("control", "native")]
-    assert len(cells) > 30
+    assert len(cells) > 40
     for cell in cells:
         refusable = (cell.backend, cell.fsdp) == ("native", "fsdp1")
         assert cell.status == "pass" or (refusable and cell.status == "unsupported"), cell

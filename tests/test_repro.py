@@ -42,6 +42,7 @@ def test_the_scripts_environment_lacks_this_package():
         RAISES,
         f"{NF4}/checkpoint",
         "bitsandbytes/nf4/op/split",
+        "native/int8/fsdp2/before/base/w2/state_dict",
         "control/float_lora/fsdp2/before/mixed_bf16/w2/backward",
     ],
 )

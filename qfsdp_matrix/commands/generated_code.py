@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from qfsdp_matrix.analysis import works
@@ -18,19 +18,12 @@ def add_code(results: Results, matrix: Matrix) -> list[str]:
     """Add what the results lack. Returns a line for each reason that a piece was left out."""
     if results.run.seed != matrix.selection.seed:
         return []
-    wanted = []  # the table that a piece belongs in, its name there, and its maker
-    for each in works.assess(results).values():
-        if each.case in matrix.plan and any(map(each.works_for, works.PURPOSES)):
-            wanted.append((results.snippets, each.case.id, partial(matrix.snippet, each.case)))
-    for cell in (finding.scripted(results) for finding in findings(results)):
-        # A script has one of the suite's models, so it would not show a fault of a user's.
-        if cell.case in matrix.plan and cell.status in RED and not results.environment.model:
-            make = partial(matrix.script, cell.case, cell.check, cell)
-            wanted.append((results.scripts, cell.id, make))
     problems = {}
-    for table, name, make in wanted:
+    for table, name, make in _wanted(results, matrix):
+        if name in table:
+            continue
         try:
-            text = table.get(name) or make()
+            text = make()
         except Exception as error:
             problems[scrub(repr(error))] = name
             continue
@@ -39,6 +32,19 @@ def add_code(results: Results, matrix: Matrix) -> list[str]:
         else:
             table[name] = text
     return [f"The results hold no code for {name}: {why}" for why, name in problems.items()]
+
+
+def _wanted(
+    results: Results, matrix: Matrix
+) -> Iterator[tuple[dict[str, str], str, Callable[[], str]]]:
+    """For each piece of code: the table that it belongs in, its name there, and its maker."""
+    for each in works.assess(results).values():
+        if each.case in matrix.plan and any(map(each.works_for, works.PURPOSES)):
+            yield results.snippets, each.case.id, partial(matrix.snippet, each.case)
+    for cell in (finding.scripted(results) for finding in findings(results)):
+        # A script has one of the suite's models, so it would not show a fault of a user's.
+        if cell.case in matrix.plan and cell.status in RED and not results.environment.model:
+            yield results.scripts, cell.id, partial(matrix.script, cell.case, cell.check, cell)
 
 
 def _texts(code: str) -> Iterator[str]:

@@ -16,7 +16,6 @@ aten = torch.ops.aten
 
 
 def _is_update(weight: object, delta: object) -> bool:
-    """Otherwise the op does as those with no handler: it acts on master values, or is refused."""
     return (
         isinstance(weight, QuantizedWeight)
         and isinstance(delta, Tensor)
@@ -25,10 +24,15 @@ def _is_update(weight: object, delta: object) -> bool:
     )
 
 
+def _as_usual(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """What any op without a handler does: act on master values, or refuse a frozen weight."""
+    return MasterWeight.other_op(op, args, kwargs)
+
+
 @implements(aten.add.Tensor)
 def _add(op: Any, weight: Any, delta: Any, **options: Any) -> Any:
     if not _is_update(weight, delta):
-        return MasterWeight.other_op(op, (weight, delta), options)
+        return _as_usual(op, weight, delta, **options)
     return op(weight.floats(), delta, **options)
 
 
@@ -36,7 +40,7 @@ def _add(op: Any, weight: Any, delta: Any, **options: Any) -> Any:
 def _merge(op: Any, weight: Any, delta: Any, alpha: float = 1) -> Any:
     # An optimizer's step arrives here too, and rounding would swallow it without a word.
     if not _is_update(weight, delta) or weight.requires_grad or alpha != 1:
-        return MasterWeight.other_op(op, (weight, delta), {"alpha": alpha})
+        return _as_usual(op, weight, delta, alpha=alpha)
     warnings.warn(
         "Merging into a quantized weight rounds it again, which loses changes of less than half a "
         "step. For an exact merge, merge the adapter into the dequantized model.",
@@ -48,7 +52,7 @@ def _merge(op: Any, weight: Any, delta: Any, alpha: float = 1) -> Any:
 @implements(aten.sub_.Tensor)
 def _unmerge(op: Any, weight: Any, delta: Any, **options: Any) -> Any:
     if not _is_update(weight, delta):
-        return MasterWeight.other_op(op, (weight, delta), options)
+        return _as_usual(op, weight, delta, **options)
     raise inexact(
         "Subtracting in place, as unmerging an adapter does,",
         "a merge rounds, so only loading the base model again can undo it",

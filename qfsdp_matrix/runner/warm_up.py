@@ -2,12 +2,12 @@
 
 import tempfile
 from functools import cache
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from qfsdp_matrix import locators
 from qfsdp_matrix.planning import plugins
 from qfsdp_matrix.results.ids import GENERATIONS, Case
 from qfsdp_matrix.runner import torch_private
@@ -25,7 +25,7 @@ def warm_up(scenarios: frozenset[str] = frozenset()) -> None:
 @cache
 def _run_once(generation: str, scenario: str) -> None:
     suite = plugins.suite()
-    adapter = entry_points(group="qfsdp_matrix.adapters")[suite.roles.control].load()()
+    adapter = locators.load(plugins.control_locator())()
     case = Case(adapter.name, adapter.recipes[0].name, generation, "before", scenario, 1)
     with tempfile.TemporaryDirectory() as folder:
         job = Job(case, 1, 0, 0, None, Path(folder, "case"), Path(folder, "references"))
