@@ -24,7 +24,6 @@ _SAVED_AS = {
 
 
 def _has_gpu(capability: tuple[int, int]) -> bool:
-
     return torch.cuda.is_available() and torch.cuda.get_device_capability() >= capability
 
 

@@ -54,9 +54,8 @@ class Cache:
             request = [r.requirement for r in revisions]
             request += [name for r in revisions for name in r.distribution.undeclared]
             answer = self._folder / "needs" / f"{_digest(request, _environment())}.json"
-            if answer.exists() and not sources:
-                exact = json.loads(answer.read_bytes())
-            else:
+            exact = None if sources else _recalled(answer)
+            if exact is None:
                 exact = _needs(revisions, [*flags, *request], scratch, variables)
                 if not sources:
                     answer.parent.mkdir(exist_ok=True)
@@ -136,6 +135,13 @@ def _environment() -> list[str]:
         f"{found.name} {found.version} {found.read_text('direct_url.json')}"
         for found in metadata.distributions()
     )
+
+
+def _recalled(answer: Path) -> list[str] | None:
+    try:
+        return list(json.loads(answer.read_bytes()))
+    except (OSError, ValueError):
+        return None
 
 
 def _digest(*parts: object) -> str:
