@@ -51,7 +51,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         "--profile",
         choices=PROFILES,
         default="default",
-        help="from a first look to every scenario; docs/running.md describes each",
+        help="a first look; one recipe of each backend; every recipe (default); every scenario too",
     )
     axis = partial(_repeatable, add)
     axis("--backend", "backends", "B", "such as torchao, bitsandbytes, modelopt or native")

@@ -32,10 +32,7 @@ def main(args: argparse.Namespace) -> int:
     print(printable(text.report(audit)))
     if status:
         print(f"The job ended with status {status}.")
-    if status and ("Traceback" in errors or "Signal" in errors):
-        from qfsdp_matrix.commands import explain
-
-        print(explain.of_error(printable("\n".join(errors.splitlines())), None)[0])
+        _explain(errors)
     print(f"The report is in {folder / 'audit.json'}. It holds no weights and no data.")
     return _exit_code(audit)
 
@@ -106,3 +103,10 @@ class _EarlyReport:
         except (OSError, ValueError) as error:  # nothing of ours may end the job
             self._is_printed = True
             print(f"qfsdp-matrix: no report until the job ends: {error}", file=sys.stderr)
+
+
+def _explain(errors: str) -> None:
+    if "Traceback" in errors or "Signal" in errors:
+        from qfsdp_matrix.commands import explain
+
+        print(explain.of_error(printable("\n".join(errors.splitlines())), None)[0])

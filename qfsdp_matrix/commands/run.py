@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -58,12 +59,12 @@ def main(args: argparse.Namespace) -> int:
         out.start(results, _AS_JSON.dump_json(matrix.selection))
         try:
             _fill(results, session, out, not args.no_code)
-        except (KeyboardInterrupt, RunStopped) as error:
-            stopped = isinstance(error, RunStopped)
-            reason = f"The run stopped: {error}" if stopped else "Interrupted"
-            saved = f"{len(results.cells)} of {results.run.planned} cells are saved in {folder}"
-            terminal.note(f"{reason}. {saved}; add --resume to finish.")
-            return 1 if stopped else 130
+        except KeyboardInterrupt:
+            terminal.note(_how_to_resume("Interrupted", results, folder))
+            return 130
+        except RunStopped as reason:
+            terminal.note(_how_to_resume(f"The run stopped: {reason}", results, folder))
+            return 1
     terminal.summary(results)
     terminal.note(f"\nResults: {folder / files.NAME}\nReport:  {folder / PAGE}")
     if selection.profile == "quick":
@@ -120,3 +121,10 @@ def _continued(earlier: Results, fresh: Results, nothing_selected: bool) -> Resu
                 " Repeat its arguments, or give --resume and --out alone"
             )
     return earlier
+
+
+def _how_to_resume(reason: str, results: Results, folder: Path) -> str:
+    return (
+        f"{reason}. {len(results.cells)} of {results.run.planned} cells are saved in {folder};"
+        " add --resume to finish."
+    )

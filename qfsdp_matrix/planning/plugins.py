@@ -63,6 +63,11 @@ def _describe(locator: str) -> Backend:
     )
 
 
+def control_locator() -> str:
+    """Of the adapter that quantizes nothing. No other adapter is imported to find it."""
+    return entry_points(group="qfsdp_matrix.adapters")[suite().roles.control].value
+
+
 def installed() -> dict[str, Backend]:
     backends = {}
     for entry in sorted(entry_points(group="qfsdp_matrix.adapters"), key=lambda e: e.name):

@@ -41,9 +41,12 @@ def fitting(question: Question, every: dict[Case, Assessment]) -> list[Trials]:
             case = Case(backend, name, fsdp, question.order)
             if case in ran and {*question.purposes} <= {*ran[case].uses}:
                 found.append(_trials(case, question, ran[case], every))
-    found = [trials for trials in found if any(trials.values())]
     # A float model answers only a question that fits nothing else.
-    return sorted(found, key=lambda trials: (_is_control(trials), not _tells(trials)))
+    return sorted(filter(_ran, found), key=lambda trials: (_is_control(trials), not _tells(trials)))
+
+
+def _ran(trials: Trials) -> bool:
+    return any(trials.values())
 
 
 def _is_control(trials: Trials) -> bool:
@@ -71,9 +74,7 @@ def _trials(
     if roles.scenario not in asked and (together := in_scenario(ids.combined(asked))):
         return {ids.combined(asked): together}
     trials = {scenario: in_scenario(scenario) for scenario in asked}
-    return (
-        trials if any(trials.values()) else trials | {roles.scenario: in_scenario(roles.scenario)}
-    )
+    return trials if _ran(trials) else trials | {roles.scenario: in_scenario(roles.scenario)}
 
 
 def text(

@@ -23,11 +23,19 @@ from qfsdp_matrix.results.signatures import symptom
 _SHOWN = {"status", "stage", "rank", "message", "cause", "frame", "tolerance", "metrics", "blame"}
 
 
-class _Table(dict[str, int]):
-    """Numbers each distinct value, as JSON. Ten runs share most of their messages and stacks."""
+class _Table:
+    """Stores each distinct value once. Ten runs share most of their messages and tracebacks."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self._indices: dict[str, int] = {}
 
     def index(self, value: Any) -> int:
-        return self.setdefault(json.dumps(value), len(self))
+        key = json.dumps(value)
+        if key not in self._indices:
+            self._indices[key] = len(self.values)
+            self.values.append(value)
+        return self._indices[key]
 
 
 class PageData:
@@ -58,13 +66,13 @@ class PageData:
             "statuses": WORST_FIRST,
             "uses": works.USES,
             "spellings": {text: known.index(vars(word)) for text, word in spellings.items()},
-            "words": list(map(json.loads, known)),
+            "words": known.values,
             "longestQuestion": questions.LONGEST,
             "recipes": [[name, labels[name]] for name in words.recipes_of(self._runs)],
             "scenarios": {name: words.for_scenario(name) for name in sorted(scenarios)},
             "errors": [vars(each) | {"pattern": squashed(each.pasted)} for each in KNOWN_ERRORS],
-            "outcomes": list(map(json.loads, self._outcomes)),
-            "texts": list(map(json.loads, self._texts)),
+            "outcomes": self._outcomes.values,
+            "texts": self._texts.values,
             "lines": list(self._lines),
             "runs": runs,
         }

@@ -1,6 +1,5 @@
 """The content of results.json."""
 
-from collections import Counter
 from math import isfinite
 from typing import Any, Literal, Self, get_args
 
@@ -176,7 +175,9 @@ class Results(BaseModel):
 
     @model_validator(mode="after")
     def _ids_are_unique(self) -> Self:
-        for cell_id, count in Counter(cell.id for cell in self.cells).most_common(1):
-            if count > 1:
-                raise ValueError(f"the cell {cell_id} appears twice")
+        seen = set()
+        for cell in self.cells:
+            if cell.id in seen:
+                raise ValueError(f"the cell {cell.id} appears twice")
+            seen.add(cell.id)
         return self
