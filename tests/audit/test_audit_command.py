@@ -38,7 +38,7 @@ def test_a_job_with_a_fault(tmp_path, cli, launcher):
     assert process.returncode == 1, printed + errors
     assert printed.count("qfsdp-matrix audit: 1 fail, 5 pass (steps watched: 3, ranks: 2)") == 2
     assert "0.scale, on ranks 0, 1" in printed and "will load without its scales" in printed
-    assert printed.count("child sees None") == 2
+    assert [path.read_text() for path in tmp_path.glob("store.child-*")] == ["None\n"] * 2
     assert sorted(path.name for path in out.iterdir()) == [
         "audit.json",
         "rank-0.json",

@@ -34,8 +34,10 @@ def main(rank, store):
     for batch in batches:
         model(batch).sum().backward()
         optimizer.step()
-    child = "import os; print('child sees', os.environ.get('QFSDP_AUDIT_FOLDER'))"
-    subprocess.run([sys.executable, "-c", child], check=True)
+    # In a file of its own, since two ranks' children would mix their words on one stream.
+    child = "import os; print(os.environ.get('QFSDP_AUDIT_FOLDER'))"
+    with open(f"{store}.child-{rank}", "w") as file:
+        subprocess.run([sys.executable, "-c", child], stdout=file, check=True)
     dist.destroy_process_group()
 
 
