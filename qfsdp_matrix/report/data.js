@@ -11,16 +11,6 @@ const CELLS = DATA.cells.map(([caseIndex, check], index) =>
   Object.assign(Object.create(CASES[caseIndex]), { id: `${CASES[caseIndex].case}/${check}`, index, check }));
 const BY_ID = new Map(CELLS.map((cell) => [cell.id, cell]));
 
-function groupBy(items, key) {
-  const groups = new Map();
-  for (const item of items) {
-    const name = key(item);
-    if (!groups.has(name)) groups.set(name, []);
-    groups.get(name).push(item);
-  }
-  return groups;
-}
-
 const distinct = (items, key) => [...new Set(items.map(key))];
 const severity = (status) => WORST_FIRST.indexOf(status);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;

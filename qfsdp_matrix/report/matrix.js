@@ -34,10 +34,10 @@ function matrixView() {
   const everywhere = asked("scenario") !== scenario && asked("status");
   const here = everywhere ? sharded : sharded.filter((cell) => cell.scenario === scenario);
   const others = (asked("status") || asked("q")) && !everywhere ? distinct(sharded, (cell) => cell.scenario).filter((name) => name !== scenario) : [];
-  const bySetup = groupBy(here, (cell) => cell.setup);
+  const bySetup = Map.groupBy(here, (cell) => cell.setup);
   const last = (name) => ["native", currentRun().roles.control].indexOf(name);
-  const firsts = [...groupBy(here, (cell) => cell.name).values()].map((own) => own[0]);
-  const backends = [...groupBy(firsts, (cell) => cell.backend)].sort(([a], [b]) => last(a) - last(b));
+  const firsts = [...Map.groupBy(here, (cell) => cell.name).values()].map((own) => own[0]);
+  const backends = [...Map.groupBy(firsts, (cell) => cell.backend)].sort(([a], [b]) => last(a) - last(b));
   const row = (first) => h("tr", null, h("th", { scope: "row" }, first.recipe), SETUPS.map(([fsdp, order]) => {
     const own = bySetup.get(`${first.name}/${fsdp}/${order}`);
     return h("td", null, own ? square(own, scenario) : unseen("none"));
@@ -64,11 +64,11 @@ function setupView(cells) {
   const failed = cells.filter((cell) => !["pass", "untested"].includes(outcome(cell).status)).sort(worstFirst);
   const checks = distinct([...failed, ...cells], (cell) => cell.check);
   const badges = (own) => {
-    const groups = [...groupBy(own, (cell) => outcome(cell).status).values()];
+    const groups = [...Map.groupBy(own, (cell) => outcome(cell).status).values()];
     const label = (group) => (groups.length > 1 ? `w${group.map((cell) => cell.ranks).join(", w")}` : undefined);
     return groups.length ? groups.map((group) => cellBadge(group[0], label(group))) : unseen("not run");
   };
-  const rows = [...groupBy(cells, (cell) => cell.scenario)].sort(([a], [b]) => isPlain(b) - isPlain(a)).map(([scenario, own]) => [
+  const rows = [...Map.groupBy(cells, (cell) => cell.scenario)].sort(([a], [b]) => isPlain(b) - isPlain(a)).map(([scenario, own]) => [
     [scenario.replaceAll("+", " + "), h("span", { class: "soft" }, ` w${distinct(own, (cell) => cell.ranks).join(", w")}`)],
     ...checks.map((check) => badges(own.filter((cell) => cell.check === check)))]);
   const here = new Set(cells.map((cell) => cell.index));
@@ -92,7 +92,7 @@ function opsView() {
     h("h1", null, "Op coverage"),
     soft("An op passes if it keeps the quantized type and gives the same values as on the dequantized weight."),
     h("div", { class: "filters" }, searchBox("torchao split"), backendChoice(), statusChoice()),
-    cells.length ? table("Ops by recipe", "ops", ["Recipe", ...ops], [...groupBy(cells, (cell) => cell.name)].map(([name, own]) =>
+    cells.length ? table("Ops by recipe", "ops", ["Recipe", ...ops], [...Map.groupBy(cells, (cell) => cell.name)].map(([name, own]) =>
       [name, ...ops.map((op) => cellBadge(own.find((cell) => cell.check === op), ""))])) : h("p", null, "No op cell matches."),
     legend("* A pass with a limit, which its page gives.", "A blank square did not run, or does not match the search."),
     lacking.length > 0 && [h("h2", null, "Ops that FSDP2 dispatches and a tensor lacks"),

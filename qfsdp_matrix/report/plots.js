@@ -55,7 +55,7 @@ function memoryView() {
   const shown = ofKind.filter((each) => (each.scenario === scenario || cured(each)) && matching.has(each.setup) && each.answers[purposeOf(each)]);
   const working = shown.filter((each) => each.share && each.error !== null && statusFor(each, purposeOf(each)) === "pass" && !each.faults.length);
   // One dot for each format, and one that needs no cure if there is one.
-  const points = [...groupBy(working, (each) => each.name).values()].map((own) => own.find((each) => !isCured(each)) ?? own[0]);
+  const points = [...Map.groupBy(working, (each) => each.name).values()].map((own) => own.find((each) => !isCured(each)) ?? own[0]);
   const row = (each) => [link(each.setup, shortName(each)), each.share ? percent(each.share) : "not measured", each.error === null ? "not measured" : percent(each.error),
     [badge(statusFor(each, purposeOf(each)), USE_NAMES[purposeOf(each)]), " ", alarm(each.silent), each.caveats.map(caveat)]];
   return [

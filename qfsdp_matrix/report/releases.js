@@ -35,7 +35,7 @@ function releasesView() {
   const differs = (cell, key) => outcome(cell, old)[key] !== outcome(cell, now)[key];
   const moved = both.filter((cell) => (differs(cell, "status") || differs(cell, "symptom")) && fits.some((fit) => fit(cell)));
   const anew = moved.filter((cell) => !differs(cell, "status")).length;
-  const groups = [...groupBy(moved, (cell) => [old, now].map((run) => outcome(cell, run).finding ?? cell.backend).join()).values()]
+  const groups = [...Map.groupBy(moved, (cell) => [old, now].map((run) => outcome(cell, run).finding ?? cell.backend).join()).values()]
     .sort((a, b) => severity(outcome(a[0], now).status) - severity(outcome(b[0], now).status) || b.length - a.length);
   const packages = [...new Set(DATA.runs.flatMap((run) => Object.keys(run.versions)))];
   const differing = packages.filter((name) => old.versions[name] && now.versions[name] && old.versions[name] !== now.versions[name]);
