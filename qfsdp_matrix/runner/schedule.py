@@ -5,6 +5,8 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 
 from qfsdp_matrix.planning.plan import Plan
 from qfsdp_matrix.results.cells import Cell
@@ -46,35 +48,25 @@ def execute(
     gpu_sets: Sequence[Sequence[str]],
 ) -> Generator[Cell, None, None]:
     """Cells as they finish, from one worker for each set of GPUs. Closing it ends every rank."""
+    if not plan:
+        return
     backlog = _Backlog(plan)
-    finished: queue.SimpleQueue[Cell | BaseException | None] = queue.SimpleQueue()
+    # Each cell and, last from each worker, its future.
+    finished: queue.SimpleQueue[Cell | Future[None]] = queue.SimpleQueue()
     stop, stopper = multiprocessing.Pipe(duplex=False)
 
     def work(gpus: Sequence[str]) -> None:
-        worker = Worker(config, suite, gpus, stop)
-        try:
+        with closing(Worker(config, suite, gpus, stop)) as worker:
             case = None
             while case := backlog.take(case.backend if case else None):
                 for cell in cells_of(worker, case, plan[case]):
                     finished.put(cell)
-        except BaseException as error:
-            finished.put(error)
-        finally:
-            worker.close()
-            finished.put(None)
 
-    threads = [threading.Thread(target=work, args=(gpus,)) for gpus in gpu_sets if plan]
-    try:
-        for thread in threads:
-            thread.start()
-        for _ in threads:
-            while (item := finished.get()) is not None:
-                if isinstance(item, BaseException):
-                    raise item
+    # On the way out, closing `stopper` interrupts the workers, and the pool then waits for them.
+    with stop, ThreadPoolExecutor(len(gpu_sets)) as pool, stopper:
+        for gpus in gpu_sets:
+            pool.submit(work, gpus).add_done_callback(finished.put)
+        for _ in gpu_sets:
+            while isinstance(item := finished.get(), Cell):
                 yield item
-    finally:
-        stopper.close()
-        for thread in threads:
-            if thread.is_alive():
-                thread.join()
-        stop.close()
+            item.result()  # raises what the worker did
