@@ -27,11 +27,11 @@ def main(args: argparse.Namespace) -> int:
     """Each backend is really imported, in a process of its own, and the control really runs."""
     with tempfile.TemporaryDirectory() as scratch:
         session = Session(Matrix(Selection()), Execution(), Path(scratch))
-        env, config = session.environment, session.config
+        env, config, launcher = session.environment, session.config, session.config.hosts.launcher
         terminal.note(f"python {env.python}, torch {env.packages['torch']}")
         terminal.note(f"device: {env.device} ({env.gpu or env.cpu}), over {env.collectives}")
         terminal.note(f"processor features: {' '.join(env.cpu_features) or 'none of note'}")
-        terminal.note(f"launcher: {config.launcher}, with up to {config.max_ranks} ranks a case")
+        terminal.note(f"launcher: {launcher}, with up to {config.max_ranks} ranks a case")
         with session.worker() as worker:
             for backend in session.matrix.backends.values():
                 versions = [env.packages[p] for p in backend.packages if p in env.packages]

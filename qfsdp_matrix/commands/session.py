@@ -21,6 +21,7 @@ from qfsdp_matrix.results import privacy
 from qfsdp_matrix.results.cells import Cell, Outcome, Results, RunInfo
 from qfsdp_matrix.results.ids import Case
 from qfsdp_matrix.runner import environment, links, run_config, schedule
+from qfsdp_matrix.runner.messages import HostSpec
 from qfsdp_matrix.runner.nodes import Cluster
 from qfsdp_matrix.runner.observer import Observer
 from qfsdp_matrix.runner.worker import Worker
@@ -48,16 +49,13 @@ class Session:
             name: locators.public_name(backend.locator) for name, backend in matrix.given.items()
         }
         gpus = run_config.visible_gpus() if device == "cuda" else []
+        scenarios = frozenset(name for case in matrix.plan for name in case.scenarios)
         self.config = run_config.RunConfig(
-            device,
-            launcher,
+            HostSpec(device, launcher, matrix.model, scratch, scenarios),
             execution.timeout or (600.0 if matrix.model else 120.0),
             matrix.selection.seed,
-            matrix.model,
-            scratch,
             run_config.Rendezvous(cluster.address if cluster else run_config.LOOPBACK),
             max_ranks=len(gpus) or run_config.MAX_CPU_RANKS,
-            scenarios=frozenset(name for case in matrix.plan for name in case.scenarios),
         )
         if matrix.model:
             self._inspect_model(matrix.model)
@@ -83,7 +81,7 @@ class Session:
             date=date.today().isoformat(),
             profile=selection.profile,
             seed=selection.seed,
-            launcher=self.config.launcher,
+            launcher=self.config.hosts.launcher,
             nodes=self._cluster.nodes if self._cluster else 1,
             plan=self.matrix.digest,
             planned=len(plan.cell_ids(self.matrix.plan)),
@@ -144,11 +142,12 @@ class Session:
 
     def _share_the_gpu(self) -> None:
         """Put two ranks on the only GPU if the control can run so; otherwise use world size 1."""
-        shared = replace(self.config, max_ranks=2, share_gpu=True, model=None)
-        with self.worker(at=shared) as worker:
+        hosts = replace(self.config.hosts, share_gpu=True)
+        shared = replace(self.config, hosts=hosts, max_ranks=2)
+        with self.worker(at=replace(shared, hosts=replace(hosts, model=None))) as worker:
             outcome = self.try_the_control(worker, 2)
         if outcome.status == "pass":
-            self.config = replace(shared, model=self.config.model)
+            self.config = shared
             self.environment.ranks_per_gpu = 2
         else:
             self.matrix = Matrix(self.matrix.selection, world_size=1)

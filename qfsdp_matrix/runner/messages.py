@@ -20,17 +20,18 @@ LOOPBACK_VARIABLES = dict.fromkeys(
 
 @dataclass(frozen=True)
 class HostSpec:
-    locator: str
-    """The adapter, as `locators.load` takes it."""
     device: str
     launcher: str
     model: ModelSpec | None
     scratch: Path
+    scenarios: frozenset[str]
+    """The run's, for which a forking parent is warmed up."""
+    share_gpu: bool = False
+    # The rest differs between a run's hosts.
+    locator: str = ""
+    """The adapter, as `locators.load` takes it."""
     variables: dict[str, str] = field(default_factory=dict)
     """Environment variables, set before torch is imported."""
-    share_gpu: bool = False
-    warm_up: frozenset[str] = frozenset()
-    """The scenarios to warm a forking parent for."""
     modules: tuple[str, ...] = ()
     """What the scenario has the parent import, after the backend."""
 

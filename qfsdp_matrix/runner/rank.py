@@ -35,9 +35,9 @@ def preload(spec: HostSpec) -> type[Adapter]:
         suite = plugins.suite()
         if spec.model:
             suite.preload_model(spec.model)
-        if spec.warm_up:
+        if spec.launcher == "fork" and spec.scenarios:
             gc.freeze()
-            warm_up(spec.warm_up)
+            warm_up(spec.scenarios)
     except SubjectError as error:
         assert error.__cause__
         raise error.__cause__ from None  # no backend has been imported yet

@@ -3,15 +3,13 @@
 import os
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 
 from qfsdp_matrix.runner.links import Link, LocalLink
 from qfsdp_matrix.runner.messages import HOST_VARIABLES, LOOPBACK_VARIABLES, HostSpec
-from qfsdp_matrix.suite import ModelSpec
 
 LOOPBACK = "127.0.0.1"
 MAX_CPU_RANKS = 64
@@ -35,36 +33,21 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class RunConfig:
-    device: str
-    launcher: str
+    hosts: HostSpec
+    """What all of the run's hosts have in common."""
     timeout: float
     seed: int
-    model: ModelSpec | None
-    scratch: Path
     rendezvous: Rendezvous
     max_ranks: int
-    scenarios: frozenset[str]
-    share_gpu: bool = False
     connect: Callable[[HostSpec], Sequence[Link]] = lambda spec: [LocalLink(spec)]
 
     def host_spec(self, locator: str, gpus: Sequence[str], modules: tuple[str, ...]) -> HostSpec:
         variables = HOST_VARIABLES | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         if self.rendezvous.address[0].startswith("127."):
             variables |= LOOPBACK_VARIABLES
-        if self.share_gpu:
+        if self.hosts.share_gpu:
             variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
-        warm_up = self.scenarios if self.launcher == "fork" else frozenset()
-        return HostSpec(
-            locator,
-            self.device,
-            self.launcher,
-            self.model,
-            self.scratch,
-            variables,
-            self.share_gpu,
-            warm_up,
-            modules,
-        )
+        return replace(self.hosts, locator=locator, variables=variables, modules=modules)
 
 
 def visible_gpus() -> list[str]:

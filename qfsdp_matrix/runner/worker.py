@@ -31,7 +31,7 @@ class Worker:
 
     def run(self, backend: Backend, case: Case, checks: list[str]) -> Iterator[tuple[str, Outcome]]:
         """Each check's outcome as it is observed. Exhaust it before the next call."""
-        scratch = self._config.scratch / uuid.uuid4().hex
+        scratch = self._config.hosts.scratch / uuid.uuid4().hex
         pending = dict.fromkeys(checks, 0)  # the launch that each check has reached
         spent = dict.fromkeys(checks, 0.0)
         while pending:
@@ -52,7 +52,7 @@ class Worker:
 
     def import_failure(self, backend: Backend) -> Outcome | None:
         case = Case(backend.name, next(iter(backend.recipes)))
-        scratch = self._config.scratch
+        scratch = self._config.hosts.scratch
         if group := self._begin(backend, Job(case, 1, 0, 0, None, scratch, scratch)):
             group.dismiss(keep=False)
         return self._broken.get(self._parent(case))
@@ -71,18 +71,18 @@ class Worker:
         }
         ranks, step = min(shapes.values(), key=lambda shape: shape[1])
         config = self._config
-        references = config.scratch / "references"
-        job = Job(case, ranks, step, config.seed, config.model, scratch, references)
+        references = config.hosts.scratch / "references"
+        job = Job(case, ranks, step, config.seed, config.hosts.model, scratch, references)
         checks = [check for check, shape in shapes.items() if shape == (ranks, step)]
         # A launch computes all of its references first, and keeps a user's model's in memory. The
         # model was accepted as fitting with one of them.
-        return job, checks[:1] if config.model else checks
+        return job, checks[:1] if config.hosts.model else checks
 
     def _launch(
         self, backend: Backend, job: Job, checks: list[str]
     ) -> Iterator[tuple[str, GroupReply]]:
         if job.ranks > (room := self._config.max_ranks):
-            unit = "GPUs" if self._config.device == "cuda" else "ranks"
+            unit = "GPUs" if self._config.hosts.device == "cuda" else "ranks"
             reason = f"needs {job.ranks} {unit}, and this run has room for {room} ranks"
             yield from ((c, GroupReply(Outcome(status="untested", message=reason))) for c in checks)
             return
@@ -98,7 +98,7 @@ class Worker:
             # The case's other checks get a new process group. They keep the processes, as they
             # would have after a pass, if the exception left those undamaged.
             goes_on = len(replies) < len(checks) and not replies[-1].shared
-            launcher = self._config.launcher
+            launcher = self._config.hosts.launcher
             group.dismiss(keep=launcher == "pool" or (launcher == "fork" and goes_on))
         except HostLost as lost:
             raise RunStopped(f"the ranks' parent was lost: {lost.args[0].message}") from None
