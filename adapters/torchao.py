@@ -13,13 +13,14 @@ from qfsdp_matrix import Adapter, Calibrate, Recipe
 _ANY_GPU, _FP8_GPU, _MX_GPU = (0, 0), (8, 9), (10, 0)
 FLOAT8_TRAINING = ("float8_training", "float8_all_gather", "float8_rowwise_training")
 QUANTIZED_TRAINING = ("int8_training", "int8_mixed_precision", "bitnet_training")
-_SAVED_AS = {
-    "Int8WeightOnlyConfig": "int8_weight_only",
-    "Int8DynamicActivationInt8WeightConfig": "int8_dynamic",
-    "Float8WeightOnlyConfig": "float8_weight_only",
-    "Float8DynamicActivationFloat8WeightConfig": "float8_dynamic",
-    "Int4WeightOnlyConfig": "int4_weight_only",
-    "IntxWeightOnlyConfig": "intx_weight_only",
+# The class of a recipe's config, which is also its name in a checkpoint.
+CONFIGS = {
+    "int8_weight_only": "Int8WeightOnlyConfig",
+    "int8_dynamic": "Int8DynamicActivationInt8WeightConfig",
+    "float8_weight_only": "Float8WeightOnlyConfig",
+    "float8_dynamic": "Float8DynamicActivationFloat8WeightConfig",
+    "int4_weight_only": "Int4WeightOnlyConfig",
+    "intx_weight_only": "IntxWeightOnlyConfig",
 }
 
 
@@ -57,11 +58,6 @@ def _config(name: str) -> Any:
 
     int4 = torch.int4  # type: ignore[attr-defined]
     configs: dict[str, Callable[[], Any]] = {
-        "int8_weight_only": q.Int8WeightOnlyConfig,
-        "int8_dynamic": q.Int8DynamicActivationInt8WeightConfig,
-        "float8_weight_only": q.Float8WeightOnlyConfig,
-        "float8_dynamic": q.Float8DynamicActivationFloat8WeightConfig,
-        "int4_weight_only": q.Int4WeightOnlyConfig,
         "int4_tile_packed": lambda: q.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"),
         "intx_weight_only": lambda: q.IntxWeightOnlyConfig(
             weight_dtype=int4, granularity=q.PerGroup(32)
@@ -79,7 +75,7 @@ def _config(name: str) -> Any:
             step="prepare",
         ),
     }
-    return configs[name]()
+    return configs[name]() if name in configs else getattr(q, CONFIGS[name])()
 
 
 def _nf4(model: nn.Module) -> nn.Module:
@@ -194,7 +190,7 @@ class Torchao(Adapter):
     def recipe_of(self, saved: Mapping[str, Any]) -> str | None:
         match saved:
             case {"quant_method": "torchao", "quant_type": {"default": {"_type": str(kind)}}}:
-                return _SAVED_AS.get(kind)
+                return next((name for name, known in CONFIGS.items() if known == kind), None)
         return None
 
     def dequantize(self, weight: torch.Tensor) -> torch.Tensor | None:
