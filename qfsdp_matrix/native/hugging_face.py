@@ -6,9 +6,9 @@ to floats, or initialize a weight that had another name. A wrong shape is what m
 """
 
 import os
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -288,18 +288,7 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
     config = NativeConfig(kind, floats)
     # Only for this call: transformers would refuse to cast or train a model that kept them.
     with (
-        _setting(model, "hf_quantizer", _NativeQuantizer(config)),
-        _setting(model.config, "quantization_config", config),
+        mock.patch.object(model, "hf_quantizer", _NativeQuantizer(config), create=True),
+        mock.patch.object(model.config, "quantization_config", config, create=True),
     ):
         model.save_pretrained(folder, **options)
-
-
-@contextmanager
-def _setting(owner: object, name: str, value: object) -> Iterator[None]:
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)
