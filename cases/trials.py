@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,24 +17,13 @@ from . import scenarios
 from .kit import building
 from .kit.check import Check
 from .kit.checks import CHECKS
+from .kit.judging import Reference, judge, run_reference
 from .kit.op_checks import OP_CHECKS
 from .kit.setups import Process, Setup, Sharding
-from .kit.verdict import NOT_FINITE, Verdict
+from .kit.verdict import Verdict
 from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
 from .stages import Stages
-
-
-@dataclass(frozen=True)
-class _Reference:
-    expected: Any
-    rounding: float = 0.0
-    failure: str = ""
-    """What the mixed-precision reference raised, if it did.
-
-    It only imitates the policy, so that proves nothing. `expected` is then the float model's, with
-    which the whole check still runs, and can raise.
-    """
 
 
 class KitTrial:
@@ -46,7 +35,7 @@ class KitTrial:
         self._adapter, self._recipe = adapter, recipe
         self._stages = Stages(announce)
         self._checks = OP_CHECKS if job.case.is_op else CHECKS
-        self._expected: dict[str, _Reference] = {}
+        self._expected: dict[str, Reference] = {}
 
     def prepare(self, check: str) -> None:
         self._stages.enter("reference")
@@ -54,11 +43,11 @@ class KitTrial:
             return
         file = self._shared_reference(self._checks[check])
         if file is None:
-            self._expected[check] = self._expect(self._checks[check])
+            self._expected[check] = run_reference(self._checks[check], self._setup, SubjectError)
         elif self._rank == 0 and not file.exists():
             file.parent.mkdir(exist_ok=True)
             draft = file.with_suffix(f".{os.getpid()}")
-            torch.save(self._expect(self._checks[check]), draft)
+            torch.save(run_reference(self._checks[check], self._setup, SubjectError), draft)
             draft.replace(file)
         if not self._job.step:
             building.load_on_rank0(self._setup, self._checks[check].loads)
@@ -71,24 +60,14 @@ class KitTrial:
             return Outcome(status="untested", message=reason)
         file = self._shared_reference(self._checks[check])
         reference = torch.load(file, weights_only=False) if file else self._expected.pop(check)
-        if reference.rounding:
-            setup = replace(setup, rounding=reference.rounding)
-        stand_in = reference.failure and reference.expected is not None
         try:
-            self._checks[check].verify(setup, reference.expected, verdict)
+            return _outcome(judge(self._checks[check], setup, reference, verdict))
         except SubjectError as error:
             if not setup.sharding.fsdp and setup.param_dtype:
                 return Outcome(status="untested", message="only an imitation of the policy raised")
-            if verdict.status == "wrong" and not stand_in:
+            if verdict.status == "wrong" and not reference.failure:
                 error.earlier = _outcome(verdict)
             raise
-        if stand_in:
-            reason = f"it runs, but no mixed-precision reference does: {reference.failure}"
-            return Outcome(status="untested", message=reason)
-        if setup.param_dtype and reference.expected is not None and verdict.cause == NOT_FINITE:
-            reason = f"only an imitation of the policy overflowed: {verdict.message}"
-            return Outcome(status="untested", message=reason)
-        return _outcome(verdict)
 
     @property
     def _cannot_be_saved(self) -> bool:
@@ -120,17 +99,6 @@ class KitTrial:
                 accelerated = bool(accelerate.framework(case.scenarios))
                 setup = own_model.modify(setup, self._job.model, accelerated)
         return scenarios.apply(case.scenarios, setup)
-
-    def _expect(self, check: Check) -> _Reference:
-        expect, setup = check.expect, self._setup.for_reference(check.gradients)
-        try:
-            with self._stages.under_test():
-                return _Reference(expect(setup), building.rounding(setup))
-        except SubjectError as error:
-            if not setup.param_dtype:
-                raise
-            failure = repr(error.__cause__)
-        return _Reference(expect(replace(setup, stand_in=True)), failure=failure)
 
     def _shared_reference(self, check: Check) -> Path | None:
         """The file in which rank 0 leaves the reference, for its peers and for like cases."""
@@ -169,14 +137,7 @@ def reference_key(setup: Setup, plain: Setup, case: Case) -> dict[str, object]:
 
 
 def _outcome(verdict: Verdict) -> Outcome:
-    outcome = Outcome(
-        status=verdict.status,
-        cause=verdict.cause,
-        message=verdict.message,
-        stage=verdict.stage,
-        metrics=verdict.metrics,
-        faults=verdict.faults,
-    )
+    outcome = Outcome.model_validate(verdict, from_attributes=True)
     if verdict.closest:
         error, outcome.tolerance = verdict.closest
         outcome.metrics["error"] = float(f"{error:.3g}") if math.isfinite(error) else None

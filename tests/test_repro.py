@@ -55,6 +55,20 @@ def test_a_script_agrees_with_its_recorded_cell(script, cells, cell_id):
     assert disagreement(other, done)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "cell_id",
+    [
+        "torchao/int8_training/fsdp2/before/mixed_fp16/w2/training_loop",
+        "modelopt/fp8_compressed/fsdp2/after/mixed_bf16/w2/inference",
+    ],
+)
+def test_a_script_cannot_tell_where_only_the_imitation_of_a_policy_fails(script, cells, cell_id):
+    done = run_script(script(cell_id), cell_id)
+    assert (cells[cell_id].status, done.returncode) == ("untested", 125), done.stdout
+    assert cells[cell_id].message.partition(": ")[0] in done.stdout
+
+
 def test_every_findings_script_is_short_where_promised_and_passes_ruff(script, tmp_path):
     run = recorded("full.json")
     red = [f.example for f in findings(run) if f.example.status in RED]
