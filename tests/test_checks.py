@@ -44,6 +44,8 @@ FAULTS = [
     (hidden("stale_in_eval", "training_loop"), "eval mode differs after training", "inference"),
     (hidden("overwrites_a_gradient", "training_loop"), "under no-sync", "backward"),
     (hidden("stops_at_the_fifth_step", "training_loop"), "step 5", "optimizer"),
+    (hidden("inflates_its_gradients", "training_loop"), "clipping sees another norm", "forward"),
+    (hidden("mixes_up_its_blocks", "forward"), "differs from the reference", "state_dict"),
     (hidden("float_in_a_closure", "memory"), "saves no memory", "forward"),
     (hidden("float_in_a_global", "memory"), "saves no memory", "forward"),
     (hidden("keeps_float_moments", "memory"), "saves no memory", "resume"),

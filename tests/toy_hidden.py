@@ -5,6 +5,7 @@ The recipe stores int8 codes as a frozen parameter, with a scale for each row. U
 """
 
 import re
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -102,6 +103,35 @@ class OverwritesAGradient(Sound):
 @recipe()
 class StopsAtTheFifthStep(Sound):
     """See Hidden.optimizer."""
+
+
+@recipe()
+class MixesUpItsBlocks(Sound):
+    """Once sharded, it caches scales by a layer's name in its unit. That takes two like blocks."""
+
+    @staticmethod
+    def finish(model):
+        cache = {}
+
+        def cached(name, layer):
+            return cache.setdefault(re.sub(r"\d", "", name), layer.scale.clone())
+
+        for name, layer in model.named_modules():
+            if isinstance(layer, Sound) and dist.is_initialized():
+                layer.scales = partial(cached, name, layer)
+
+
+@recipe(dtype="bfloat16")
+class InflatesItsGradients(Sound):
+    """Clipping scales them back, so of the training loop's comparisons only the norm's sees it."""
+
+    @staticmethod
+    def finish(model):
+        def inflate(model, inputs, output):
+            if output.requires_grad and dist.is_initialized():
+                output.register_hook(lambda gradient: gradient * 1.04)
+
+        model.register_forward_hook(inflate)
 
 
 @recipe()
