@@ -147,3 +147,17 @@ def test_resume_can_notice_an_edit_to_what_an_adapter_imports(tmp_path, edited):
     (tmp_path / edited).write_text(texts[edited] + "STEP = 2\n")
     after = digests.of([tmp_path / "adapter.py"])
     assert [name for name in before if before[name] != after[name]] == [edited]
+
+
+def test_a_package_that_pip_put_on_the_path_is_not_read_for_edits(tmp_path):
+    """Reading all of torch would take many minutes."""
+    texts = {
+        "adapter.py": "import large, large_helper\n",
+        "large_helper.py": "",
+        "large/__init__.py": "",
+        "large-1.0.dist-info/RECORD": "large/__init__.py,,\n",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert digests.of([tmp_path / "adapter.py"]).keys() == {"adapter.py", "large_helper.py"}

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import importlib.util
+import re
 import site
 import sys
 import sysconfig
@@ -42,10 +43,19 @@ def _sources(top: str, folders: list[str]) -> Iterator[tuple[Path, str]]:
     if top in sys.stdlib_module_names or top.startswith(("qfsdp_", "__")):
         return
     spec = PathFinder.find_spec(top, folders) or importlib.util.find_spec(top)
-    installed = [sysconfig.get_path("purelib"), *site.getsitepackages(), site.getusersitepackages()]
     places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     for place in map(Path, places):
-        if not any(place.is_relative_to(root) for root in installed):
+        if not _is_installed(place):
             for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
                 if file.suffix == ".py":
                     yield file, str(file.relative_to(place.parent))
+
+
+def _is_installed(place: Path) -> bool:
+    """In site-packages, or by pip in another folder, such as one on a cluster's PYTHONPATH."""
+    roots = [sysconfig.get_path("purelib"), *site.getsitepackages(), site.getusersitepackages()]
+    if any(place.is_relative_to(root) for root in roots):
+        return True
+    entry = re.compile(rf"^{re.escape(place.name)}[/,]", re.MULTILINE)
+    records = place.parent.glob("*.dist-info/RECORD")
+    return any(entry.search(record.read_text(encoding="utf-8")) for record in records)
