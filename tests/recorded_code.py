@@ -184,7 +184,7 @@ def main():
     def wanted(name):
         return name not in agreed and zlib.crc32(name.encode()) % parts == part - 1
 
-    failed = 0
+    failed, earlier = 0, len(agreed)
     if not hides_this_package():
         parser.error("the scripts could import this package: install it with pip's -e")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -195,7 +195,7 @@ def main():
                 agreed += [name] * (not problem)
                 failed += bool(problem)
             journal.write_text("\n".join(agreed))
-    print(f"{len(agreed)} agree, and {failed} do not")
+    print(f"Of those run now, {len(agreed) - earlier} agree, and {failed} do not")
     return int(failed > 0)
 
 
