@@ -30,6 +30,7 @@ def run_reference(check: Check, setup: Setup, raised: type[Exception]) -> Refere
             raise
         failure = repr(error.__cause__ or error)
     expected = check.expect(replace(setup, stand_in=True))
+    # A check that expects nothing compares sharded models, so its verdict needs no reference.
     return Reference(expected, failure="" if expected is None else failure)
 
 

@@ -27,7 +27,8 @@ def main(args: argparse.Namespace) -> int:
     """Each backend is really imported, in a process of its own, and the control really runs."""
     with tempfile.TemporaryDirectory() as scratch:
         session = Session(Matrix(Selection()), Execution(), Path(scratch))
-        env, config, launcher = session.environment, session.config, session.config.hosts.launcher
+        env, config = session.environment, session.config
+        launcher = config.hosts.launcher
         terminal.note(f"python {env.python}, torch {env.packages['torch']}")
         terminal.note(f"device: {env.device} ({env.gpu or env.cpu}), over {env.collectives}")
         terminal.note(f"processor features: {' '.join(env.cpu_features) or 'none of note'}")

@@ -10,6 +10,7 @@ from qfsdp_matrix.analysis import questions, recommending, words, works
 from qfsdp_matrix.analysis.recommending import Wish
 from qfsdp_matrix.commands import recorded_runs
 from qfsdp_matrix.errors import UsageError, unknown
+from qfsdp_matrix.planning.plugins import ADAPTER_GROUP
 from qfsdp_matrix.report import recommendations
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Results
@@ -47,7 +48,7 @@ def main(args: argparse.Namespace) -> int:
 def _wish(args: argparse.Namespace, runs: list[Results]) -> Wish:
     spellings = words.spellings(runs)
     # A backend that these runs lack may be a true one, of which they establish nothing.
-    installed = metadata.entry_points(group="qfsdp_matrix.adapters").names
+    installed = metadata.entry_points(group=ADAPTER_GROUP).names
 
     def named(label: str, kind: str, typed: str, also: Collection[str] = ()) -> str:
         own = {s: w.value or w.say for s, w in spellings.items() if w.kind == kind}

@@ -12,6 +12,7 @@ from qfsdp_matrix.adapter import Adapter, Recipe
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.suite import Suite
 
+ADAPTER_GROUP = "qfsdp_matrix.adapters"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]*")
 
 
@@ -65,12 +66,12 @@ def _describe(locator: str) -> Backend:
 
 def control_locator() -> str:
     """Of the adapter that quantizes nothing. No other adapter is imported to find it."""
-    return entry_points(group="qfsdp_matrix.adapters")[suite().roles.control].value
+    return entry_points(group=ADAPTER_GROUP)[suite().roles.control].value
 
 
 def installed() -> dict[str, Backend]:
     backends = {}
-    for entry in sorted(entry_points(group="qfsdp_matrix.adapters"), key=lambda e: e.name):
+    for entry in sorted(entry_points(group=ADAPTER_GROUP), key=lambda e: e.name):
         try:
             backend = _describe(entry.value)
         except Exception:
