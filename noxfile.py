@@ -130,8 +130,15 @@ def profile(session: nox.Session) -> None:
 @nox.session
 def gpu(session: nox.Session) -> None:
     """The matrix on CUDA. It fails if there is no GPU."""
-    install(session, ".[torchao,mslk,bitsandbytes,modelopt,accelerate]")
+    install(session, WITH_TRANSFORMERS)
     program(session, "run", *session.posargs, "--device", "cuda")
+
+
+@nox.session
+def gpu_smoke(session: nox.Session) -> None:
+    """What is most worth a few minutes on a GPU. `-- --device cpu` rehearses it."""
+    install(session, ".[torchao,bitsandbytes,modelopt,hqq,accelerate,pytest]")
+    python(session, "tests/gpu_smoke.py", "--out", "qfsdp-results/gpu-smoke", *session.posargs)
 
 
 @nox.session

@@ -1,8 +1,13 @@
 """NVIDIA Model Optimizer: `mtq.quantize` simulates a format, and `mtq.compress` stores it."""
 
 import copy
+import fcntl
+import os
+import sys
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from qfsdp_matrix import Adapter, Calibrate, Recipe
@@ -52,6 +57,28 @@ def _set_parallel_state(model: nn.Module) -> None:
             layer.parallel_state = ParallelState(data, mesh.get_group("tp"))
 
 
+def _build_extensions() -> None:
+    """Otherwise the first forward compiles them, for minutes, and looks like a hang.
+
+    A build that was killed leaves torch's lock file behind, and the next would wait for ever. So
+    we build in a folder of our own, and take turns by a lock that ends with its process.
+    """
+    from modelopt.torch.quantization import extensions
+    from torch.utils.cpp_extension import get_default_build_root
+
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root()
+    folder = Path(root, f"qfsdp-{sys.implementation.cache_tag}-torch-{torch.__version__}")
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
+    with open(folder / "turn", "w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        for lock in folder.glob("*/lock"):
+            lock.unlink()
+        extensions.get_cuda_ext()
+        extensions.get_cuda_ext_fp8()
+        extensions.get_cuda_ext_mx()
+
+
 class Modelopt(Adapter):
     name = "modelopt"
     packages = ("nvidia-modelopt",)
@@ -61,12 +88,7 @@ class Modelopt(Adapter):
     def preload(self, device: str) -> None:
         super().preload(device)
         if device == "cuda":
-            from modelopt.torch.quantization import extensions
-
-            # Otherwise the first forward compiles them, for minutes, and looks like a hang.
-            extensions.get_cuda_ext()
-            extensions.get_cuda_ext_fp8()
-            extensions.get_cuda_ext_mx()
+            _build_extensions()
 
     def quantize_before_shard(
         self, model: nn.Module, recipe: Recipe, calibrate: Calibrate

@@ -22,6 +22,10 @@ CONFIGS = {
     "int4_weight_only": "Int4WeightOnlyConfig",
     "intx_weight_only": "IntxWeightOnlyConfig",
 }
+_INSTALL_MSLK = (
+    "PyPI's is an empty placeholder, so run `pip install 'mslk>=1' --index-url INDEX` with the"
+    " index for your CUDA from https://github.com/meta-pytorch/MSLK#installation"
+)
 
 
 def _has_gpu(capability: tuple[int, int]) -> bool:
@@ -126,7 +130,9 @@ class Torchao(Adapter):
         Recipe("int8_dynamic"),
         Recipe("float8_weight_only", experts=True),
         Recipe("float8_dynamic", experts=True, dtype="bfloat16", cuda_capability=_FP8_GPU),
-        Recipe("int4_weight_only", dtype="bfloat16", cuda_capability=(9, 0), packages=("mslk",)),
+        _bfloat16(
+            "int4_weight_only", cuda_capability=(9, 0), packages=("mslk>=1",), install=_INSTALL_MSLK
+        ),
         Recipe("intx_weight_only"),
         Recipe("nf4"),
         _trains("float8_training", weight="float", emulated_below=_FP8_GPU),

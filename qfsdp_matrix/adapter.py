@@ -40,7 +40,9 @@ class Recipe:
     cuda_capability: tuple[int, int] | None = None
     """The oldest GPU that the recipe runs on. None means that it needs no GPU."""
     packages: tuple[str, ...] = ()
-    """Requirements beyond the adapter's own, such as `mslk` or `torchao>=0.15`."""
+    """Requirements beyond the adapter's own, such as `mslk>=1` or `torchao>=0.15`."""
+    install: str = ""
+    """How to get `packages`, where a plain `pip install` does not."""
     optimizer_state: bool = False
     """It quantizes the state of AdamW, so `memory` counts that too."""
     emulated_below: tuple[int, int] | None = None

@@ -1,7 +1,10 @@
 """What a first run on GPUs, several nodes or another torch would meet, as far as a CPU shows it."""
 
 import ast
+import os
 import socket
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -40,7 +43,11 @@ def obstacle(backend, recipe, capability, **packages):
 
 
 def test_what_is_missing_is_named_with_the_way_to_get_it(monkeypatch, tmp_path):
-    assert "`pip install mslk`" in obstacle("torchao", "int4_weight_only", (9, 0), torchao="0.18")
+    int4 = "torchao", "int4_weight_only", (9, 0)
+    assert "`pip install torchao` gets it" in obstacle(*int4)
+    for placeholder in {}, {"mslk": "0.0.0"}:
+        assert "'mslk>=1' --index-url" in obstacle(*int4, torchao="0.18", **placeholder)
+    assert obstacle(*int4, torchao="0.18", mslk="1.3.0+cu130") is None
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     modelopt = {"nvidia-modelopt": "0.49"}
     assert "install the CUDA toolkit" in obstacle("modelopt", "nvfp4", (8, 0), **modelopt)
@@ -48,6 +55,39 @@ def test_what_is_missing_is_named_with_the_way_to_get_it(monkeypatch, tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/nvcc").touch(mode=0o755)
     assert obstacle("modelopt", "nvfp4", (8, 0), **modelopt) is None
+
+
+# modelopt's loader, as far as torch's lock: it takes that, and is killed or goes on.
+BUILD = """
+import os, sys, types
+from torch.utils import cpp_extension, file_baton
+from qfsdp_adapters.modelopt import Modelopt
+
+def build():
+    folder = cpp_extension._get_build_directory("modelopt_cuda_ext", False)
+    baton = file_baton.FileBaton(os.path.join(folder, "lock"))
+    assert baton.try_acquire(), "torch would wait for this lock for ever"
+    if os.getpid() != parent:
+        os._exit(9)
+    baton.release()
+
+calls = dict.fromkeys(["get_cuda_ext", "get_cuda_ext_fp8", "get_cuda_ext_mx"], build)
+extensions = types.SimpleNamespace(**calls)
+sys.modules["modelopt.torch.quantization"] = types.SimpleNamespace(extensions=extensions)
+parent = os.getpid()
+if os.fork():
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 9
+Modelopt().preload("cuda")
+"""
+
+
+def test_a_killed_build_holds_up_no_later_run(tmp_path):
+    someone_elses = tmp_path / "modelopt_cuda_ext/lock"
+    someone_elses.parent.mkdir()
+    someone_elses.touch()
+    variables = os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", BUILD], env=variables, check=True)
+    assert someone_elses.exists()
 
 
 def test_a_hosts_own_loopback_name_gives_way_to_what_its_peers_see(monkeypatch):

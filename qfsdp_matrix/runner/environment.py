@@ -91,11 +91,14 @@ def obstacle(
     if (needed := recipe.cuda_capability) and gpu < needed:
         return f"needs a CUDA GPU of compute capability {needed[0]}.{needed[1]} or later"
     for need in map(Requirement, (*backend.packages, *recipe.packages, *also)):
-        have, install = environment.packages.get(need.name), f"pip install {shlex.quote(str(need))}"
+        have = environment.packages.get(need.name)
+        install = f"`pip install {shlex.quote(str(need))}` gets it"
+        if recipe.install and need in map(Requirement, recipe.packages):
+            install = recipe.install
         if have is None:
-            return f"{need.name} is not installed; `{install}` gets it"
+            return f"{need.name} is not installed; {install}"
         if not need.specifier.contains(have.split()[0], prereleases=True):
-            return f"needs {need}, and {have} is installed; `{install}` gets it"
+            return f"needs {need}, and {have} is installed; {install}"
     if recipe.nvcc_below and gpu < recipe.nvcc_below and not _has_nvcc():
         return (
             "on this GPU the library compiles its kernels, and nvcc is missing; install the CUDA"
