@@ -1,6 +1,7 @@
 """What a first run on GPUs, several nodes or another torch would meet, as far as a CPU shows it."""
 
 import ast
+import heapq
 import os
 import socket
 import subprocess
@@ -15,8 +16,11 @@ from qfsdp_adapters.torchao import Torchao
 from qfsdp_matrix.analysis import caveats, notes
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import plugins
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.plan import cell_ids
+from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results.cells import Environment
-from qfsdp_matrix.runner import addresses, environment, rank
+from qfsdp_matrix.runner import addresses, environment, rank, schedule
 
 
 @pytest.mark.parametrize("name", ["int8_training", "bitnet_training"])
@@ -174,3 +178,38 @@ def test_a_pass_on_a_cpu_cites_what_was_reported_on_gpus():
     warnings = {text for cell in cited for text in caveats.of_cell(cell, full) if "https:" in text}
     assert len(warnings) == len(notes._FILE["gpu"])
     assert not any("https:" in text for text in caveats.of_cells(cited, on_gpus))
+
+
+# About what a check takes on CPU ranks, over the time of `checkpoint`. Those not named take half.
+COSTS = {"training_loop": 4, "resume": 3, "adapter_resume": 2.5, "optimizer": 2, "reshard": 2}
+COSTS |= {"memory": 1, "checkpoint": 1}
+
+
+def share_in_use(rounds, suite, gpus):
+    """Of imitated GPUs, of which one is in use while a rank runs on it."""
+    used = elapsed = 0
+    for plan, gpu_sets in rounds:
+        assert len({gpu for own in gpu_sets for gpu in own}) == sum(map(len, gpu_sets))
+        backlog = schedule._Backlog(plan)
+        workers = [(0, index, None) for index in range(len(gpu_sets))]  # when each is next free
+        while workers:
+            clock, index, backend = heapq.heappop(workers)
+            if case := backlog.take(backend):
+                for check in plan[case]:
+                    launches = suite.launches(case, check)
+                    assert max(launches) <= len(gpu_sets[index])
+                    cost = 0 if case.is_op else COSTS.get(check, 0.5)
+                    clock += cost
+                    used += cost * sum(launches) / len(launches)
+                heapq.heappush(workers, (clock, index, case.backend))
+        elapsed += clock
+    return used / (elapsed * len(gpus))
+
+
+def test_full_keeps_eight_gpus_busy():
+    matrix, gpus = Matrix(Selection(profile="full")), list("01234567")
+    rounds = list(schedule.rounds(matrix.plan, matrix.suite, gpus, 8))
+    dealt = [cell for part, _ in rounds for cell in cell_ids(part)]
+    assert sorted(dealt) == sorted(cell_ids(matrix.plan))
+    assert share_in_use(rounds, matrix.suite, gpus) >= 0.85
+    assert share_in_use([(matrix.plan, [gpus])], matrix.suite, gpus) < 0.35

@@ -48,7 +48,8 @@ class Session:
         self.environment.adapters = {
             name: locators.public_name(backend.locator) for name, backend in matrix.given.items()
         }
-        gpus = run_config.visible_gpus() if device == "cuda" else []
+        self._gpus = gpus = run_config.visible_gpus() if device == "cuda" else []
+        self._jobs = execution.jobs or len(gpus)
         scenarios = frozenset(name for case in matrix.plan for name in case.scenarios)
         self.config = run_config.RunConfig(
             HostSpec(device, launcher, matrix.model, scratch, scenarios),
@@ -64,9 +65,7 @@ class Session:
             self.config = replace(self.config, max_ranks=limit, connect=cluster.connect)
             self.gpu_sets = [gpus]
         elif gpus:
-            self.gpu_sets = run_config.deal_gpus(
-                gpus, execution.jobs or len(gpus), matrix.launches()
-            )
+            self.gpu_sets = run_config.deal_gpus(gpus, self._jobs, matrix.launches())
             if len(gpus) == 1 and max(matrix.launches(), default=1) > 1:
                 self._share_the_gpu()
         else:
@@ -95,7 +94,12 @@ class Session:
         return Results(complete=False, environment=self.environment, run=run, cells=[])
 
     def cells(self, todo: plan.Plan) -> Generator[Cell, None, None]:
-        return schedule.execute(todo, self.config, self.matrix.suite, self.cells_of, self.gpu_sets)
+        suite = self.matrix.suite
+        rounds = [(todo, self.gpu_sets)]
+        if self._gpus and not self._cluster:
+            rounds = list(schedule.rounds(todo, suite, self._gpus, self._jobs))
+        for part, gpu_sets in rounds:
+            yield from schedule.execute(part, self.config, suite, self.cells_of, gpu_sets)
 
     def cells_of(self, worker: Worker, case: Case, checks: list[str]) -> Iterator[Cell]:
         suite = self.matrix.suite

@@ -11,7 +11,7 @@ from contextlib import closing
 from qfsdp_matrix.planning.plan import Plan
 from qfsdp_matrix.results.cells import Cell
 from qfsdp_matrix.results.ids import Case
-from qfsdp_matrix.runner.run_config import RunConfig
+from qfsdp_matrix.runner.run_config import RunConfig, deal_gpus
 from qfsdp_matrix.runner.worker import Worker
 from qfsdp_matrix.suite import Suite
 
@@ -38,6 +38,25 @@ class _Backlog:
                     if len(self._cases[backend]) < _WORTH_AN_IMPORT:
                         return None
             return self._cases[backend].popleft()
+
+
+def rounds(
+    plan: Plan, suite: Suite, gpus: Sequence[str], jobs: int
+) -> Iterator[tuple[Plan, list[list[str]]]]:
+    """The plan in parts, each with a set of GPUs for as many workers as its cells leave room for.
+
+    A worker's ranks stay on their GPUs, so the sets can change only between parts.
+    """
+    parts: dict[int, Plan] = {}
+    launches: dict[int, set[int]] = {}
+    for case, checks in plan.items():
+        for check in checks:
+            own = suite.launches(case, check)
+            workers = len(deal_gpus(gpus, jobs, own))
+            parts.setdefault(workers, {}).setdefault(case, []).append(check)
+            launches.setdefault(workers, set()).update(own)
+    for workers in sorted(parts, reverse=True):
+        yield parts[workers], deal_gpus(gpus, jobs, list(launches[workers]))
 
 
 def execute(
