@@ -3,14 +3,17 @@
 import ast
 import heapq
 import os
+import re
 import socket
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
+import yaml
 
+import gpu_smoke
 from product import ROOT, cells_in, program, recorded
 from qfsdp_adapters.torchao import Torchao
 from qfsdp_matrix.analysis import caveats, notes
@@ -19,7 +22,7 @@ from qfsdp_matrix.planning import plugins
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.plan import cell_ids
 from qfsdp_matrix.planning.settings import Selection
-from qfsdp_matrix.results.cells import Environment
+from qfsdp_matrix.results.cells import Cell, Environment
 from qfsdp_matrix.runner import addresses, environment, rank, schedule
 
 
@@ -213,3 +216,50 @@ def test_full_keeps_eight_gpus_busy():
     assert sorted(dealt) == sorted(cell_ids(matrix.plan))
     assert share_in_use(rounds, matrix.suite, gpus) >= 0.85
     assert share_in_use([(matrix.plan, [gpus])], matrix.suite, gpus) < 0.35
+
+
+def test_a_gpu_run_that_fails_is_kept_and_published():
+    gpu, newest = (
+        yaml.safe_load((ROOT / f".github/workflows/{name}.yml").read_text())
+        for name in ("gpu", "newest")
+    )
+    assert "!cancelled()" in gpu["jobs"]["matrix"]["steps"][-1]["if"]
+    triggers = newest[True]  # which is how YAML reads `on`
+    assert triggers["workflow_run"] == {"workflows": [gpu["name"]], "types": ["completed"]}
+    assert "--status success" not in str(newest)
+
+
+@pytest.mark.parametrize("parts", [1, 3, 5])
+def test_the_smoke_tests_parts_hold_every_step_once_and_in_order(parts):
+    steps = gpu_smoke.steps()
+    cut = [gpu_smoke.part_of(steps, part + 1, parts) for part in range(parts)]
+    assert all(cut) and [step for part in cut for step in part] == steps
+
+
+def test_the_smoke_test_fails_only_on_our_own_faults():
+    def cell(scenario, status, stage="forward", recipe="bitsandbytes/qlora"):
+        return Cell(id=f"{recipe}/fsdp2/before/{scenario}/w2/forward", status=status, stage=stage)
+
+    ours = [
+        cell("shardable", "wrong"),
+        cell("base", "harness_error"),
+        cell("base", "error", recipe="control/float"),
+    ]
+    theirs = [cell("base", "wrong"), cell("shardable", "error", "reference")]
+    assert gpu_smoke.our_faults(ours + theirs) == ours
+
+
+def test_the_smoke_test_names_what_failed_and_what_it_did_not_reach(tmp_path):
+    def interrupted(smoke):
+        raise KeyboardInterrupt
+
+    runs = {
+        "a": lambda smoke: f"status {smoke.call('true')}",
+        "b": partial(gpu_smoke.tests, "no_such_file.py"),
+        "c": interrupted,
+    }
+    steps = [gpu_smoke.Step(name, run, "log", 1) for name, run in runs.items()]
+    with pytest.raises(KeyboardInterrupt):
+        gpu_smoke.run_steps(steps, gpu_smoke.Smoke("cpu", tmp_path, tmp_path))
+    summary = (tmp_path / "summary.txt").read_text()
+    assert re.search("a: passed: status 0.*\nb: failed: pytest.*\nc: not reached\n", summary)

@@ -21,8 +21,10 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install nox
       - run: nox -s gpu -- --profile full --out qfsdp-results/gpu
+        timeout-minutes: 230 # before the job's own limit, so that the finished cells are kept
       # newest.yml puts this on the page. Only one workflow may publish, or each would undo the other.
-      - uses: actions/upload-artifact@v4
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
         with:
           name: gpu-results
           path: qfsdp-results/gpu/results.json

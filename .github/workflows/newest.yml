@@ -1,8 +1,12 @@
 # Runs the newest releases each week, gates them on the baseline, and publishes the page.
+# It runs again when a GPU run ends, however that ended, so that the page has its results.
 name: Newest releases
 on:
   schedule:
     - cron: "17 4 * * 1"
+  workflow_run:
+    workflows: [GPU matrix]
+    types: [completed]
   workflow_dispatch:
 permissions:
   actions: read
@@ -34,7 +38,9 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
         run: |
-          last=$(gh run list --workflow gpu.yml --status success --limit 1 --json databaseId --jq '.[].databaseId')
+          artifacts="repos/$GITHUB_REPOSITORY/actions/artifacts?name=gpu-results"
+          ours='.workflow_run | select(.head_repository_id == .repository_id) | .id'
+          last=$(gh api "$artifacts" --jq "[.artifacts[] | select(.expired | not) | $ours] | max")
           gh run download "$last" --name gpu-results --dir gpu
       # A regression fails the job, and is published all the same.
       - if: ${{ !cancelled() }}

@@ -6,6 +6,7 @@ docs/shardable.md describes it. Any change to the bytes or the fingerprint needs
 import enum
 import hashlib
 import json
+import re
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -95,8 +96,7 @@ class Layout:
                 "The sharded parameter of {} no longer holds its bytes: they are held as "
                 f"{self.dtype}, and the NaN patterns among them were rewritten. FSDP2 does that on "
                 "CUDA, and so does a cast. Holding them as 16-bit floats is not supported there. "
-                "For FSDP2, leave out for_fsdp1=True and use torch 2.13 or later. On an earlier "
-                "torch, pass storage_dtype=torch.float32 and give the policy no other param_dtype."
+                "For FSDP2, leave out for_fsdp1=True."
             )
         return (
             "The sharded parameter of {} no longer holds its bytes. Casting, training or "
@@ -164,7 +164,9 @@ def describe(value: Any) -> Iterator[tuple[str, str]]:
     for path, item in objects.walk(value):
         if item is None or isinstance(item, torch.device) or _IGNORED.intersection(path):
             continue
-        if isinstance(item, Tensor):
+        if _names_a_device(path, item):
+            text = repr("cpu")  # each rank has its own
+        elif isinstance(item, Tensor):
             text = f"{type(item).__name__} {item.dtype} {list(item.shape)}"
         elif isinstance(item, np.ndarray | np.generic):
             text = hashlib.sha256(item.tobytes()).hexdigest()
@@ -179,6 +181,12 @@ def describe(value: Any) -> Iterator[tuple[str, str]]:
         else:
             text = getattr(item, "__name__", type(item).__name__)
         yield objects.dotted(path), text
+
+
+def _names_a_device(path: objects.Path, item: Any) -> bool:
+    if isinstance(item, str) and re.fullmatch(r"(cpu|cuda|xpu|mps|npu|hpu|meta)(:\d+)?", item):
+        return True
+    return type(item) is int and path[-1] == "device"
 
 
 def join(

@@ -8,7 +8,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from . import find, layout, libraries, overrides
+from . import find, layout, libraries, overrides, torch_private
+from .carrier import Carrier
 from .layer import Layer, layers_of
 from .layout import FLOATS
 from .packing import pack
@@ -17,6 +18,8 @@ M = TypeVar("M", bound=nn.Module)
 
 # Earlier, FSDP2 makes each shard trainable for a moment, which an integer tensor cannot be.
 _FSDP2_TAKES_BYTES = torch.__version__ >= "2.13"
+if not _FSDP2_TAKES_BYTES:
+    torch_private.have_fsdp2_gather_bytes(Carrier)
 
 
 def prepare_(model: M, *, for_fsdp1: bool = False, storage_dtype: torch.dtype | None = None) -> M:
@@ -29,7 +32,6 @@ def prepare_(model: M, *, for_fsdp1: bool = False, storage_dtype: torch.dtype | 
         for_fsdp1: Hold the bytes in a float parameter, the only kind that FSDP1 takes.
         storage_dtype: That parameter's dtype. By default it is the dtype of the model's frozen
             float parameters. Under FSDP1 mixed precision, it must be the policy's `param_dtype`.
-            Before torch 2.13 the same holds for FSDP2.
     """
     return prepare_in_(None, model, for_fsdp1, storage_dtype)
 

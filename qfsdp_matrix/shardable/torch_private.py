@@ -1,6 +1,6 @@
 """Every private torch name that `shardable` uses.
 
-Tested on torch 2.13. After a torch upgrade, look here first.
+Tested on torch 2.11 and 2.13. After a torch upgrade, look here first.
 """
 
 import operator
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.distributed.fsdp._flat_param import FlatParameter
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
@@ -97,3 +98,34 @@ def fsdp2_was_interrupted(module: Any) -> bool:
 
 def is_fsdp2_root(module: Any) -> bool:
     return bool(module._get_fsdp_state()._is_root)
+
+
+class _GatheredAsBytes(FSDPParam):
+    """FSDP2's record of a float parameter that it must neither cast nor copy as floats."""
+
+    def init_dtype_attrs(self, mp_policy: Any) -> None:
+        super().init_dtype_attrs(mp_policy)
+        self.param_dtype = None
+
+    @property
+    def all_gather_inputs(self) -> list[Tensor]:
+        inputs = super().all_gather_inputs
+        if getattr(self.mesh_info, "shard_mesh_size", 1) == 1:  # then it is a plain copy
+            return inputs
+        return [tensor.view(torch.uint8) for tensor in inputs]
+
+    def init_all_gather_outputs(self, numels: Any, dtypes: Any, *args: Any, **kwargs: Any) -> None:
+        numel = numels[0] * dtypes[0].itemsize // self.orig_dtype.itemsize
+        super().init_all_gather_outputs([numel], [self.orig_dtype], *args, **kwargs)
+
+
+def have_fsdp2_gather_bytes(holder: type[nn.Module]) -> None:
+    """For the parameters of every module of class `holder` that is sharded from now on."""
+    initialize = FSDPParam.__init__
+
+    def as_bytes(record: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(record, *args, **kwargs)
+        if isinstance(record._module_info.module, holder):
+            record.__class__ = _GatheredAsBytes
+
+    FSDPParam.__init__ = as_bytes  # type: ignore[method-assign,assignment]

@@ -35,7 +35,7 @@ class Views:
     """
 
     def __init__(self, resting: list[Any], layout: Layout, place: Place) -> None:
-        self.is_a_copy = (place.storage.data_ptr() + place.start) % _KERNEL_ALIGNMENT != 0
+        self.is_a_copy = not is_aligned(place)
         self.place = place = _aligned_copy(place, layout.size) if self.is_a_copy else place
         # Tensors that are made in inference mode do not count their writes.
         with torch.inference_mode(False):
@@ -64,6 +64,10 @@ class Views:
         if len(tensors) != len(self.copy.tensors) or any(t.requires_grad for t in tensors):
             return False
         return self.is_intact()
+
+
+def is_aligned(place: Place) -> bool:
+    return (place.storage.data_ptr() + place.start) % _KERNEL_ALIGNMENT == 0
 
 
 def _aligned_copy(place: Place, size: int) -> Place:

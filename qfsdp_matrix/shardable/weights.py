@@ -14,7 +14,7 @@ from . import objects
 from .absent import Absent
 from .layout import Form
 from .location import Location, Place
-from .views import Views
+from .views import Views, is_aligned
 
 
 class Weights:
@@ -73,7 +73,13 @@ class Weights:
         self.location.note(packed)
         if self.location.is_sharded != was_sharded or (self._kept and self._kept.is_a_copy):
             self.release()  # or they would keep the unsharded bytes alive
-        self.refresh()
+        # FSDP1 calls this on the stream that gathers. A copy that was made there could be given to
+        # the next gather while the layer still reads it, so it is left to the layer's own call.
+        place = self.location.find()
+        if isinstance(place, str) or is_aligned(place):
+            self.refresh()
+        else:
+            self.release()
 
     def refresh(self) -> Views | None:
         """Make `views` true of this moment."""

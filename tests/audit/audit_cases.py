@@ -15,6 +15,7 @@ from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 from torch.utils.checkpoint import checkpoint
 
+from on_ranks import DEVICE, device
 from qfsdp_cases.kit.cuda_copies import copy_as_cuda_does
 from qfsdp_matrix import shardable
 from qfsdp_matrix.audit import inventory, verdicts, watcher
@@ -36,7 +37,7 @@ def floats():
     blocks = [
         nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.1), nn.Linear(64, 64)) for _ in range(2)
     ]
-    return nn.Sequential(*blocks)
+    return nn.Sequential(*blocks).to(device())
 
 
 def fsdp2(built, **options):
@@ -61,7 +62,7 @@ def train(built, optimizer=None, dtype=torch.float32, micro_batches=1, rates=(),
         for group in optimizer.param_groups if rates else ():
             group["lr"] = rates[step]
         for _ in range(micro_batches):
-            x = torch.randn(3, 64, dtype=dtype, requires_grad=True)
+            x = torch.randn(3, 64, dtype=dtype, device=device(), requires_grad=True)
             loss = (forward or built)(x).float().square().mean()
             loss.backward()
             losses.append(loss.item())
@@ -73,7 +74,7 @@ def train(built, optimizer=None, dtype=torch.float32, micro_batches=1, rates=(),
 def infer(built, calls=4):
     torch.manual_seed(dist.get_rank())
     with torch.inference_mode():
-        return [built(torch.randn(3, 64)).sum().item() for _ in range(calls)]
+        return [built(torch.randn(3, 64, device=device())).sum().item() for _ in range(calls)]
 
 
 class Tables(nn.Module):
@@ -89,7 +90,7 @@ class Tables(nn.Module):
 
     def forward(self, x):
         if not hasattr(self, "cache"):
-            self.cache = torch.arange(64.0).cos()
+            self.cache = torch.arange(64.0, device=x.device).cos()
         scaled = x / self.delayed_scale.clone()
         self.delayed_scale.copy_(x.detach().abs().max())
         return self.statistics(scaled * self.rotary + self.cache)
@@ -149,7 +150,7 @@ def evaluated_first():
 
 
 def tensor_parallel():
-    grid = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
+    grid = init_device_mesh(DEVICE, (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
     built = floats()
     for block in built:
         parallelize_module(block, grid["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -159,7 +160,7 @@ def tensor_parallel():
 
 
 def hsdp(generation, odd_rank=None):
-    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    grid = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
     built = model("Buffers")
     built[0].base.scale *= 2 if dist.get_rank() in (odd_rank or ()) else 1
     if not odd_rank:
@@ -185,7 +186,7 @@ def scales_differ():
 
 def added_after_sharding():
     built = fsdp2(floats())
-    return train(built.append(LowRank(64, 64)))
+    return train(built.append(LowRank(64, 64).to(device())))
 
 
 def optimizer_before_sharding(only_one_block=False):

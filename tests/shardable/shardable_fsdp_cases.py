@@ -1,6 +1,7 @@
 """Prepared models on real ranks: three of them, and then two that load what those saved."""
 
 import contextlib
+import importlib.util
 from functools import partial
 
 import pytest
@@ -19,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from on_ranks import device
 from qfsdp_matrix import shardable
 
 KINDS = (
@@ -28,7 +30,8 @@ KINDS = (
     ("ReadsInBackward", "fsdp2"),
 )
 STORED = (
-    *("bitsandbytes/int8", "bitsandbytes/nf4_double_quant", "hqq/int4", "native/int8"),
+    *("bitsandbytes/int8", "bitsandbytes/nf4_double_quant", "native/int8"),
+    *(["hqq/int4"] if importlib.util.find_spec("hqq") else []),  # an offline host may lack it
     *("torchao/int8_weight_only", "torchao/nf4"),
 )
 NF4 = "bitsandbytes/nf4"
@@ -95,7 +98,10 @@ def training_stops_and_resumes(generation, folder):
         _train(*reference)
     expected = reference[0].state_dict()
     for key, value in shardable.full_state_dict(sharded).items():
-        (torch.testing.assert_close if "lora" in key else assert_same)(value, expected[key])
+        if "lora" in key:
+            torch.testing.assert_close(value, expected[key].cpu())
+        else:
+            assert_same(value, expected[key])
 
 
 def no_more_collectives_than_a_float_model(generation, folder):
@@ -107,7 +113,7 @@ def no_more_collectives_than_a_float_model(generation, folder):
 
     floats = model("Buffers")
     for block in floats:
-        block.base = nn.Linear(64, 64).requires_grad_(False)
+        block.base = nn.Linear(64, 64, device=device()).requires_grad_(False)
     with pytest.warns(UserWarning, match="found no quantized"):
         floats = shard(floats, generation)
     assert count(shard(model(NF4), generation)) == count(floats) > 0
@@ -159,7 +165,7 @@ def a_weight_is_real_only_while_gathered(way, folder):
     generation, options = WAYS_TO_SHARD[way]
     built, reference = model(NF4), model(NF4)
     # So large that under FSDP1 one rank's shard holds all of the layer's bytes.
-    built[0].large = nn.Parameter(torch.ones(4096), requires_grad=False)
+    built[0].large = nn.Parameter(torch.ones(4096, device=device()), requires_grad=False)
     block, expected = built[0], reference[0].base.weight.data
     base, seen = block.base, []
     shardable.prepare_(built, for_fsdp1=generation == "fsdp1")
@@ -302,7 +308,7 @@ def a_bias_that_bitsandbytes_casts_is_still_gathered(folder):
 def flat_parameters_at_an_odd_address(folder):
     def build():
         built = model("Parameters", dtype=torch.bfloat16)
-        built[0].odd = nn.Parameter(torch.ones(1, dtype=torch.bfloat16), requires_grad=False)
+        built[0].odd = nn.Parameter(built[0].norm.bias[:1].clone(), requires_grad=False)
         return built
 
     built = shardable.prepare_(build(), for_fsdp1=True)

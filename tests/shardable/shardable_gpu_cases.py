@@ -6,12 +6,15 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from shardable_fsdp_cases import NF4, refused
-from shardable_models import assert_same, batch, model
+from shardable_models import assert_same, batch, model, output_and_gradient
 from shardable_sharding import GENERATIONS, assert_matches, fsdp1, mesh, shard
 from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 
+from on_ranks import DEVICE
 from qfsdp_matrix import shardable
-from qfsdp_matrix.shardable import location, ranks
+from qfsdp_matrix.shardable import location, prepare, ranks, torch_private, views
+from qfsdp_matrix.shardable.carrier import Carrier
 
 QLORA = "bitsandbytes/qlora"
 
@@ -40,6 +43,40 @@ def rewritten_nans_are_refused_with_the_cure(folder):
             assert_matches(sharded(**cure), model(QLORA, dtype=torch.bfloat16), torch.bfloat16)
 
 
+def bytes_arrive_whole_before_torch_2_13(folder):
+    """There they are held as floats, under the key that `for_fsdp1` gives."""
+    bfloat16 = torch.bfloat16
+    keys = list(shardable.prepare_(model(QLORA, dtype=bfloat16), for_fsdp1=True).state_dict())
+    torch_private.have_fsdp2_gather_bytes(Carrier)
+    alone = init_device_mesh(DEVICE, (2, 1), mesh_dim_names=("replicate", "shard"))
+    with mock.patch("torch._foreach_copy_", _copy_as_cuda_does):
+        for grid in mesh(), alone:
+            for dtype in bfloat16, torch.float32:
+                with mock.patch.object(prepare, "_FSDP2_TAKES_BYTES", False):
+                    built = shardable.prepare_(model(QLORA, dtype=bfloat16), storage_dtype=dtype)
+                assert (list(built.state_dict()) == keys) == (dtype == bfloat16)
+                policy = fsdp.MixedPrecisionPolicy(bfloat16)
+                for unit in (*built, built):
+                    fsdp.fully_shard(unit, mesh=grid, mp_policy=policy)
+                assert_matches(built, model(QLORA, dtype=bfloat16), bfloat16)
+
+
+def an_unaligned_layer_is_copied_on_the_stream_that_reads_it(folder):
+    built = model("Parameters", dtype=torch.bfloat16)
+    built[0].odd = torch.nn.Parameter(built[0].norm.bias[:1].clone(), requires_grad=False)
+    policy = shardable.wrap_policy(shardable.prepare_(built, for_fsdp1=True), list(built))
+    sharded = fsdp1(built, auto_wrap_policy=policy, use_orig_params=False)
+    current_stream, streams = torch.get_device_module(DEVICE).current_stream, []
+
+    def copy(*arguments, aligned_copy=views._aligned_copy):
+        streams.append(current_stream())
+        return aligned_copy(*arguments)
+
+    with mock.patch.object(views, "_aligned_copy", copy):
+        output_and_gradient(sharded, batch(torch.bfloat16))
+    assert streams == [current_stream()]
+
+
 def _zero(built):
     for parameter in built.parameters():
         parameter.zero_()
@@ -47,7 +84,7 @@ def _zero(built):
 
 def _empty(built):
     with mock.patch("torch.empty_like", torch.zeros_like):
-        built.to_empty(device="cpu")
+        built.to_empty(device=DEVICE)
 
 
 def _cast(built):
@@ -85,7 +122,7 @@ def collectives_go_to_the_models_device(folder):
     built = fsdp1(shardable.prepare_(model(NF4), for_fsdp1=True).requires_grad_(False))
     with mock.patch.object(dist, "broadcast_object_list", wraps=dist.broadcast_object_list) as sent:
         shardable.load_full_state_dict_(built, model(NF4, seed=1).state_dict())
-    assert {call.kwargs["device"].type for call in sent.call_args_list} == {"cpu"}
+    assert {call.kwargs["device"].type for call in sent.call_args_list} == {DEVICE}
     assert_same(built(batch()), model(NF4, seed=1)(batch()))
     built.compute_device = torch.device("cuda", dist.get_rank())
     with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
@@ -97,5 +134,11 @@ def rank_cases(world):
         return {}
     cases = {f"damage-{g}": partial(damage_is_noticed_after_use, g) for g in (*GENERATIONS, None)}
     cases |= {f"once-{g}": partial(the_host_waits_for_a_header_only_once, g) for g in GENERATIONS}
-    others = rewritten_nans_are_refused_with_the_cure, collectives_go_to_the_models_device
+    others = [
+        collectives_go_to_the_models_device,
+        an_unaligned_layer_is_copied_on_the_stream_that_reads_it,
+        bytes_arrive_whole_before_torch_2_13,  # last, since it patches FSDP2
+    ]
+    if torch.__version__ >= "2.13":
+        others.insert(0, rewritten_nans_are_refused_with_the_cure)
     return cases | {case.__name__: case for case in others}

@@ -6,6 +6,7 @@ import torch
 from shardable_formats import FORMATS
 from torch import nn
 
+from on_ranks import device
 from qfsdp_matrix import shardable
 
 WIDTH = 64
@@ -24,9 +25,9 @@ class LowRank(nn.Module):
 class Block(nn.Module):
     def __init__(self, kind, dtype, width):
         super().__init__()
-        self.norm = nn.LayerNorm(width, dtype=dtype).requires_grad_(False)
+        self.norm = nn.LayerNorm(width, dtype=dtype).requires_grad_(False).to(device())
         self.base = layer(kind, dtype, width)
-        self.lora = LowRank(width, width).to(dtype)
+        self.lora = LowRank(width, width).to(device(), dtype)
 
     def forward(self, x):
         return x + (self.base(self.norm(x)) + self.lora(x)).tanh()
@@ -34,13 +35,13 @@ class Block(nn.Module):
 
 def layer(kind, dtype=torch.float32, width=WIDTH):
     """`kind` is a key of FORMATS, or backend/recipe."""
-    linear = nn.Linear(width, width, dtype=dtype).requires_grad_(False)
+    linear = nn.Linear(width, width, dtype=dtype).requires_grad_(False).to(device())
     if kind in FORMATS:
         return FORMATS[kind](linear)
     backend, name = kind.split("/")
     adapter = getattr(importlib.import_module(f"qfsdp_adapters.{backend}"), backend.title())()
     recipe = next(recipe for recipe in adapter.recipes if recipe.name == name)
-    sample = torch.randn(4, width, dtype=dtype)
+    sample = torch.randn(4, width, dtype=dtype).to(device())
     return adapter.quantize_before_shard(nn.Sequential(linear), recipe, lambda m: m(sample))[0]
 
 
@@ -53,7 +54,7 @@ def model(kind, seed=0, dtype=torch.float32, depth=2, width=WIDTH):
 
 def batch(dtype=torch.float32, width=WIDTH):
     generator = torch.Generator().manual_seed(7)
-    return torch.randn(3, width, generator=generator).to(dtype).requires_grad_()
+    return torch.randn(3, width, generator=generator).to(device(), dtype).requires_grad_()
 
 
 def output_and_gradient(module, x):

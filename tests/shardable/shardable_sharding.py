@@ -13,17 +13,18 @@ from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
+from on_ranks import DEVICE, device
 from qfsdp_matrix import shardable
 
 GENERATIONS = ("fsdp1", "fsdp2")
 
 
 def mesh():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
+    return init_device_mesh(DEVICE, (dist.get_world_size(),))
 
 
 def fsdp1(module, **options):
-    defaults = {"use_orig_params": True, "device_id": torch.device("cpu")}
+    defaults = {"use_orig_params": True, "device_id": device()}
     return fsdp.FullyShardedDataParallel(module, **defaults | options)
 
 
@@ -95,7 +96,8 @@ def _load_stored(kind, generation, folder):
     dcp.load(state, checkpoint_id=path)
     set_model_state_dict(sharded, state)
     expected = torch.tensor(json.loads((path / "first_output.json").read_text()))
-    torch.testing.assert_close(sharded(batch())[0], expected)
+    tolerance = {} if DEVICE == "cpu" else _LOOSE  # it was recorded with a CPU's kernels
+    torch.testing.assert_close(sharded(batch())[0].cpu(), expected, **tolerance)
 
 
 def stored_checkpoints(kinds):

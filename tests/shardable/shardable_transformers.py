@@ -6,6 +6,7 @@ import transformers
 from shardable_sharding import fsdp1, mesh
 from torch.distributed import fsdp
 
+from on_ranks import device
 from qfsdp_matrix import shardable
 
 transformers.logging.set_verbosity_error()
@@ -67,7 +68,7 @@ def config(kind):
 def load(path, kind=None, experts=False):
     """By the libraries alone."""
     options = {"quantization_config": config(kind)} if kind else {}
-    model = AUTO.from_pretrained(path, **options)
+    model = AUTO.from_pretrained(path, device_map=device(), **options)
     if experts:
         from bitsandbytes.nn.parametrize import replace_parameter_4bit
 
@@ -86,7 +87,7 @@ def adapted(model, **options):
     torch.manual_seed(1)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
+            parameter.data += 0.1 * torch.randn(parameter.shape).to(parameter)
     return model
 
 
@@ -104,15 +105,15 @@ def sharded(model, generation, only_blocks=False, **options):
 
 def logits(model):
     with torch.no_grad():
-        return model.eval()(TOKENS, use_cache=False).logits
+        return model.eval()(TOKENS.to(device()), use_cache=False).logits
 
 
 def train(model, steps=2):
     """The losses. Every rank has the same batch, so the mean of two ranks' gradients is exact."""
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
-    losses = []
+    losses, tokens = [], TOKENS.to(device())
     for _ in range(steps):
-        loss = model.train()(TOKENS, labels=TOKENS, use_cache=False).loss
+        loss = model.train()(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

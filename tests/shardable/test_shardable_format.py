@@ -31,3 +31,11 @@ def test_the_bytes_are_as_documented():
     assert key == f"shardable.v1_{data[16:24].hex()}"
     assert struct.unpack("<HHIQ", data[48:64]) == (0x7F81, 0x7C01, 0x7F800001, 0x7FF0000000000001)
     assert data[64:] == b"".join(stored["library"][n].numpy().tobytes() for n in ("codes", "scale"))
+
+
+@pytest.mark.parametrize("device", ["cpu:1", "cuda", "cuda:7", 3])
+def test_the_device_is_no_part_of_the_key(device):
+    here, there = layer("hqq/int4"), layer("hqq/int4")
+    there.device = device
+    keys = [list(shardable.prepare_(each).state_dict()) for each in (here, there)]
+    assert keys[0] == keys[1]
