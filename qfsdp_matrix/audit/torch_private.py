@@ -102,7 +102,9 @@ def shards(unit: Any) -> Iterator[tuple[list[tuple[nn.Module, str]], Shard]]:
             places = [(info.module, info.param_name)]
             places += zip(info.shared_modules, info.shared_param_names, strict=True)
             cast = each.mp_policy.param_dtype if parameter.is_floating_point() else None
-            dtype = cast or parameter.dtype
+            dtype = (
+                getattr(each, "param_dtype", cast) or parameter.dtype
+            )  # set by the first forward
             yield places, Shard(parameter, local(parameter), ways(parameter), dtype, parameter.ndim)
     elif is_fsdp1(unit) and (handle := unit._handle) is not None:
         flat = handle.flat_param

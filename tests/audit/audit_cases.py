@@ -261,6 +261,8 @@ JOBS = {
     "lost-scales-inference": (lambda: infer(fsdp2(model(NF4))), _LOST),
     "the-audit-fails": (the_audit_fails, dict.fromkeys(verdicts.CHECKS, "unknown")),
 }
+if torch.__version__ < "2.13":  # where FSDP2 takes no integer parameter
+    del JOBS["lost-scales"], JOBS["lost-scales-inference"]
 _SPLICED = {"ranks_agree": "fail", "sharded": "fail"}
 ON_FOUR_RANKS = {
     "tensor-parallel": (tensor_parallel, {}),

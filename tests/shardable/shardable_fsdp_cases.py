@@ -243,6 +243,10 @@ def a_load_after_a_backward_that_raised(folder):
         output_and_gradient(sharded, batch())
     assert_exports(sharded, model(NF4, depth=3))
     other = model(NF4, seed=1, depth=3)
+    if not hasattr(sharded, "reset_iter_state"):
+        with refused("FSDP2 would go on with the old weights"):
+            shardable.load_full_state_dict_(sharded, other.state_dict())
+        return
     shardable.load_full_state_dict_(sharded, other.state_dict())
     assert_matches(sharded, other)
 
@@ -365,4 +369,6 @@ def rank_cases(world):
     cases |= {f"{case.__name__}-{g}": partial(case, g) for case in on_both for g in GENERATIONS}
     cases |= {f"real-{w}": partial(a_weight_is_real_only_while_gathered, w) for w in WAYS_TO_SHARD}
     cases |= sharding.stored_checkpoints(STORED)
+    by_a26d01f = "bitsandbytes/nf4_double_quant", "fsdp2", "fsdp2-torch2.11"
+    cases["stored-on-torch-2.11"] = partial(sharding.load_stored, *by_a26d01f)
     return cases | {case.__name__: case for case in on_one}

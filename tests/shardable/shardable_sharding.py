@@ -29,7 +29,8 @@ def fsdp1(module, **options):
 
 
 def shard(module, generation, **options):
-    shardable.prepare_(module, for_fsdp1=generation == "fsdp1")
+    if not any(name.endswith(".shardable") for name, _ in module.named_modules()):
+        shardable.prepare_(module, for_fsdp1=generation == "fsdp1")
     if generation == "fsdp1":
         return fsdp1(module, **{"auto_wrap_policy": fsdp.wrap.ModuleWrapPolicy([Block])} | options)
     for unit in (*module, module):
@@ -89,9 +90,13 @@ def load_at_another_world_size(kind, generation, folder):
     assert_matches(sharded, third)
 
 
-def _load_stored(kind, generation, folder):
-    path = Path(__file__).parent / "data/distributed_1" / f"{kind.replace('/', '-')}-{generation}"
-    sharded = shard(model(kind, seed=1, depth=1), generation)
+def load_stored(kind, generation, written_under, folder):
+    path = (
+        Path(__file__).parent / "data/distributed_1" / f"{kind.replace('/', '-')}-{written_under}"
+    )
+    built = model(kind, seed=1, depth=1)
+    shardable.prepare_(built, for_fsdp1=written_under != "fsdp2" and torch.__version__ >= "2.13")
+    sharded = shard(built, generation)
     state = get_model_state_dict(sharded)
     dcp.load(state, checkpoint_id=path)
     set_model_state_dict(sharded, state)
@@ -102,4 +107,10 @@ def _load_stored(kind, generation, folder):
 
 def stored_checkpoints(kinds):
     """Cases for the distributed checkpoints that a9c7fc7 wrote, which are never made again."""
-    return {f"stored-{k}-{g}": partial(_load_stored, k, g) for k in kinds for g in GENERATIONS}
+    # Before torch 2.13, FSDP2's keys are those of FSDP1.
+    written = {"fsdp1": "fsdp1", "fsdp2": "fsdp2" if torch.__version__ >= "2.13" else "fsdp1"}
+    return {
+        f"stored-{kind}-{generation}": partial(load_stored, kind, generation, written[generation])
+        for kind in kinds
+        for generation in GENERATIONS
+    }
