@@ -30,6 +30,11 @@ STACKS = {
     "torch-2.15": ("2.15.0", "0.18.0", "0.50.2", "0.49.0"),
     "torch-2.16": ("2.16.0", "0.18.0", "0.50.2", "0.49.0"),
 }
+TRAINERS_PINS = {
+    "ours": (),
+    "axolotl": ("transformers==5.16.1", "peft==0.20.0", "accelerate==1.13.0"),
+    "llamafactory": ("transformers==5.6.0", "peft==0.18.1", "accelerate==1.11.0"),
+}
 TESTED = ("oldest", "torch-2.16")
 # One recipe of each kind shows whether a release shards and saves at all.
 KINDS = (
@@ -164,6 +169,29 @@ def audit(session: nox.Session) -> None:
     """Audit a job for each case that can train, and fail on a false alarm or a missed fault."""
     install(session, WITH_TRANSFORMERS)
     python(session, "tests/audit/against_the_matrix.py", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("name", [nox.param(name, id=name) for name in ("trl", "llamafactory")])
+def trainers(session: nox.Session, name: str) -> None:
+    """A real trainer's command under `fix`, in an environment of its own, against one process."""
+    install(session, ".[accelerate]")
+    python(session, "tests/fix/real_trainers.py", name, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("name", [nox.param(name, id=name) for name in TRAINERS_PINS])
+def pins(session: nox.Session, name: str) -> None:
+    """All of `shardable`'s stories, on the releases that a trainer pins."""
+    if session.venv_backend == "none":
+        if name != "ours":
+            session.skip("it needs its own environment: leave out --no-venv")
+    else:
+        session.install("-c", "constraints.txt", "-e", ".[bitsandbytes,accelerate,pytest]")
+        if TRAINERS_PINS[name]:
+            session.install(*TRAINERS_PINS[name])
+    session.env["ALL_STORIES"] = "1"
+    python(session, "-m", "pytest", "tests/shardable/test_shardable_stories.py", *session.posargs)
 
 
 @nox.session

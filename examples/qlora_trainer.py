@@ -36,7 +36,7 @@ with tempfile.TemporaryDirectory() as folder:
         warmup_steps=2,
         per_device_train_batch_size=1,
         save_strategy="no",
-        fsdp=True,
+        fsdp="full_shard auto_wrap",
         fsdp_config={"version": 2},
         use_cpu=ON_A_CPU,
     )

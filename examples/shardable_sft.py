@@ -98,7 +98,7 @@ def run_rank(rank: int, world: int, folder: Path, options: argparse.Namespace) -
         lr_scheduler_type="constant",
         save_steps=options.steps,
         seed=world,  # so the resumed run starts from other adapters
-        fsdp=True,
+        fsdp="full_shard auto_wrap",
         fsdp_config={"version": 2},
         use_cpu=True,
         bf16=False,

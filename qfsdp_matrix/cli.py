@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a message may not fit the terminal's encoding
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if "job" not in args:  # a user's job gets its own environment
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         if argv is None:  # the process is ours alone
             lifetime.collect_rarely()

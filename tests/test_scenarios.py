@@ -17,7 +17,7 @@ from qfsdp_cases.kit import building, tensors, weights
 from qfsdp_cases.kit.setups import Process, Setup, Sharding
 from qfsdp_cases.stacks import accelerate_scenario
 from qfsdp_matrix import Recipe, native
-from qfsdp_matrix.shardable.layer import layers_of
+from qfsdp_matrix.shardable.core.layer import layers_of
 
 RANKS = 4
 

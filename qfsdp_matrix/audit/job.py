@@ -14,6 +14,8 @@ from typing import IO, Any
 
 import psutil
 
+from .. import startup
+
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -22,12 +24,9 @@ def run(
     command: Sequence[str], folder: Path, steps: int, meanwhile: Callable[[], None]
 ) -> tuple[int, str]:
     """Gives the exit status, and the end of what the job wrote to its standard error."""
-    paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "QFSDP_AUDIT_FOLDER": str(folder.resolve()),
-        "QFSDP_AUDIT_STEPS": str(steps),
-    }
+    environment = startup.environment(
+        QFSDP_AUDIT_FOLDER=str(folder.resolve()), QFSDP_AUDIT_STEPS=str(steps)
+    )
     earlier = set(psutil.Process().children(recursive=True))
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come to us, so that we can find them
     # In a session of its own, the job gets a Ctrl-C only through us, and so only once.

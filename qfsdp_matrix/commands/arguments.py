@@ -133,6 +133,9 @@ def parser() -> argparse.ArgumentParser:
     explain.add_argument("--all", action="store_true", help="add the evidence, and every finding")
     explain.add_argument("--error", metavar="FILE", help="a traceback; - for standard input")
 
+    add = command("fix", "run your own job, and make its quantized model shard").add_argument
+    add("job", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="such as torchrun train.py")
+
     add = command("audit", "run your own job, and say what is silently wrong in it").add_argument
     add("--steps", metavar="N", type=_whole(1, 1000), default=3, help="to watch (default 3)")
     add("--out", metavar="DIR", type=Path, help="default: qfsdp-audit. Alone, report on DIR again")

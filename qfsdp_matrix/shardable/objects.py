@@ -1,5 +1,6 @@
 """Walks and copies the objects that a library keeps a weight in, knowing none of their classes."""
 
+import contextlib
 import copy
 import enum
 import functools
@@ -40,8 +41,8 @@ def _slots(cls: type) -> dict[str, Any]:
         for base in cls.__mro__
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
-        # Absent's own slots are no part of the tensor that it stands for.
-        if isinstance(member, types.MemberDescriptorType) and not name.startswith("_Absent__")
+        # Placeholder's own slots are no part of the tensor that it stands for.
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("_Placeholder__")
     }
 
 
@@ -86,20 +87,16 @@ def tensors(value: Any) -> list[Tensor]:
     return found
 
 
-def holders(value: Any) -> list[Any]:
-    """The tensors inside `value`, and every object on the way to one."""
-    found = {id(item): item for _, item in walk(value) if tensors(item)}
-    return list(found.values())
-
-
 class Copy:
     """A copy of `value` with `make(tensor)` for each tensor, which gets that tensor's attributes.
 
-    Only its `holders` are copied, and the rest is shared. What was one object stays one object.
+    Only the objects on the way to a tensor are copied, and the rest are shared. What was one
+    object stays one object.
     """
 
-    def __init__(self, value: Any, holders: list[Any], make: Callable[[Any], Tensor]) -> None:
-        self._holders, self._make = set(map(id, holders)), make
+    def __init__(self, value: Any, make: Callable[[Any], Tensor]) -> None:
+        self._holders = {id(item) for _, item in walk(value) if tensors(item)}
+        self._make = make
         self._made: dict[int, Any] = {}
         # Each place where the copy holds a tensor or something on the way to one: the function
         # that reads it, what is read from, the name or key, and what should be found.
@@ -168,3 +165,33 @@ class Copy:
 
 def dotted(path: Path) -> str:
     return ".".join(str(part) for part in path if part != "")
+
+
+def is_a(value: object, package: str, *names: str) -> bool:
+    """`isinstance` for a package that need not be installed. With no name, any of its classes."""
+    cls: type = type(value)
+    known = ancestry(cls).get(package)
+    return known is not None and (not names or not known.isdisjoint(names))
+
+
+@functools.lru_cache(maxsize=256)
+def ancestry(cls: type) -> dict[str, set[str]]:
+    """The names of `cls` and its bases, by package."""
+    found: dict[str, set[str]] = {}
+    for base in cls.__mro__:
+        found.setdefault(base.__module__.partition(".")[0], set()).add(base.__name__)
+    return found
+
+
+@contextlib.contextmanager
+def replaced(target: object, **attributes: Any) -> Iterator[None]:
+    """For the time of the block, `target` has these in its own `__dict__`."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)

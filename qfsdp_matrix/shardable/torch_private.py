@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp.wrap import _Policy
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
@@ -24,9 +26,10 @@ make_wrapper, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subcla
 
 # The entries of a module's __dict__ that hold what it has registered.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+SAVE_HOOKS = "_state_dict_hooks"
 STATE_HOOKS = (
     "_state_dict_pre_hooks",
-    "_state_dict_hooks",
+    SAVE_HOOKS,
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
@@ -38,7 +41,8 @@ MARKS = frozenset({PARAMETER_MARK, "_is_buffer", "persistent"})
 SAVE, LOAD = "_save_to_state_dict", "_load_from_state_dict"
 EXTRA_STATE = "_extra_state"
 # Under these names torch.compile, FSDP1 and activation checkpointing hold what they wrap.
-WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+COMPILED = "_orig_mod"
+WRAPPED = (COMPILED, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 save_plainly: Callable[..., None] = nn.Module._save_to_state_dict
 load_plainly: Callable[..., None] = nn.Module._load_from_state_dict
 
@@ -60,7 +64,7 @@ def identity(storage: UntypedStorage) -> int:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether either generation of FSDP has taken charge of `module`."""
+    """Whether either FSDP version has taken charge of `module`."""
     return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
@@ -68,11 +72,24 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def extra_state(module: nn.Module) -> dict[str, Any]:
+    """The entry that `get_extra_state` adds to a state dict, if any."""
+    has_any = type(module).get_extra_state is not nn.Module.get_extra_state
+    return {EXTRA_STATE: module.get_extra_state()} if has_any else {}
+
+
 def take_state_hooks(module: nn.Module) -> dict[str, Any]:
     """Leave `module` with no hook on saving or loading, and return the tables that it had."""
     taken = {table: vars(module)[table] for table in STATE_HOOKS}
     vars(module).update({table: OrderedDict() for table in STATE_HOOKS})
     return taken
+
+
+def init_optimizer_state_(optimizer: torch.optim.Optimizer) -> None:
+    """By a step at a rate of zero, unless it has some."""
+    from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+    _init_optim_state(optimizer)
 
 
 def uncache_parametrizations(module: Any) -> None:
@@ -85,6 +102,35 @@ def flat_parameter_of(tensor: Tensor) -> Tensor | None:
     return tensor._base if isinstance(tensor._base, FlatParameter) else None
 
 
+def names_in(name: str, parameter: Any) -> list[str]:
+    """The names of the parameters that FSDP1 has flattened into this one, or else its own."""
+    if not isinstance(parameter, FlatParameter):
+        return [name]
+    return [name.removesuffix("_flat_param") + inner for inner in parameter._fqns]
+
+
+def fsdp1_units(policy: Any, model: nn.Module, ignored: set[nn.Module]) -> set[nn.Module]:
+    """The modules that this `auto_wrap_policy` makes units of."""
+    if isinstance(policy, _Policy):
+        return set(policy._run_policy(model, ignored, {}))
+    units: set[nn.Module] = set()
+
+    def visit(module: nn.Module) -> int:
+        """As FSDP1 does, which asks about what the units inside have left."""
+        count = sum(parameter.numel() for parameter in module.parameters())
+        if not policy(module=module, recurse=True, nonwrapped_numel=count):
+            return 0
+        wrapped = sum(visit(child) for child in module.children() if child not in ignored)
+        if not policy(module=module, recurse=False, nonwrapped_numel=count - wrapped):
+            return wrapped
+        units.add(module)
+        return count
+
+    if policy is not None:
+        visit(model)
+    return units
+
+
 def is_gathered(flat: Any) -> bool:
     return bool(flat.shape == flat._unpadded_unsharded_size)
 
@@ -94,6 +140,15 @@ def fsdp2_was_interrupted(module: Any) -> bool:
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     return any(g._all_gather_result is not None or g._training_state.name != "IDLE" for g in groups)
+
+
+def is_fsdp2_pass_running(root: Any) -> bool:
+    in_backward = torch._C._current_graph_task_id() != -1
+    return in_backward or root._get_fsdp_state()._training_state.name == "FORWARD"
+
+
+def modules_of(fsdp2_state: Any) -> tuple[nn.Module, ...]:
+    return tuple(fsdp2_state._modules)
 
 
 def is_fsdp2_root(module: Any) -> bool:
@@ -114,18 +169,15 @@ class _GatheredAsBytes(FSDPParam):
             return inputs
         return [tensor.view(torch.uint8) for tensor in inputs]
 
-    def init_all_gather_outputs(self, numels: Any, dtypes: Any, *args: Any, **kwargs: Any) -> None:
-        numel = numels[0] * dtypes[0].itemsize // self.orig_dtype.itemsize
+    def init_all_gather_outputs(
+        self, all_gather_input_numels: Any, all_gather_input_dtypes: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        size = all_gather_input_numels[0] * all_gather_input_dtypes[0].itemsize
+        numel = size // self.orig_dtype.itemsize
         super().init_all_gather_outputs([numel], [self.orig_dtype], *args, **kwargs)
 
 
-def have_fsdp2_gather_bytes(holder: type[nn.Module]) -> None:
-    """For the parameters of every module of class `holder` that is sharded from now on."""
-    initialize = FSDPParam.__init__
-
-    def as_bytes(record: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(record, *args, **kwargs)
-        if isinstance(record._module_info.module, holder):
-            record.__class__ = _GatheredAsBytes
-
-    FSDPParam.__init__ = as_bytes  # type: ignore[method-assign,assignment]
+def gather_as_bytes_(record: Any, holder: type[nn.Module]) -> None:
+    """If this record of FSDP2's is for a parameter of a module of class `holder`."""
+    if isinstance(record._module_info.module, holder):
+        record.__class__ = _GatheredAsBytes

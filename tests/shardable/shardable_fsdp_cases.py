@@ -9,7 +9,7 @@ import shardable_sharding as sharding
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from shardable_models import Block, assert_same, batch, layer, model, output_and_gradient
+from shardable_models import Block, assert_same, batch, cast, layer, model, output_and_gradient
 from shardable_sharding import GENERATIONS, assert_exports, assert_matches, fsdp1, mesh, shard
 from torch import nn
 from torch.distributed import fsdp
@@ -233,28 +233,44 @@ def compiled_blocks_have_no_graph_break(generation, folder):
 
 
 def a_load_after_a_backward_that_raised(folder):
-    sharded = shard(model(NF4, depth=3), "fsdp2")
+    other = model(NF4, seed=1, depth=3)
+    dcp.save(shard(model(NF4, seed=1, depth=3), "fsdp2").state_dict(), checkpoint_id=folder)
+
+    def load_distributed(sharded):
+        state = sharded.state_dict()
+        dcp.load(state, checkpoint_id=folder)
+        sharded.load_state_dict(state)
 
     def fail_in_the_backward(module, args, output):
         output.register_hook(lambda gradient: 1 / 0)
 
-    hook = sharded[2].norm.register_forward_hook(fail_in_the_backward)
-    with hook, pytest.raises(ZeroDivisionError):
-        output_and_gradient(sharded, batch())
-    assert_exports(sharded, model(NF4, depth=3))
-    other = model(NF4, seed=1, depth=3)
-    if not hasattr(sharded, "reset_iter_state"):
-        with refused("FSDP2 would go on with the old weights"):
-            shardable.load_full_state_dict_(sharded, other.state_dict())
-        return
-    shardable.load_full_state_dict_(sharded, other.state_dict())
-    assert_matches(sharded, other)
+    for load in (
+        load_distributed,
+        partial(shardable.load_full_state_dict_, state=other.state_dict()),
+    ):
+        sharded = shard(model(NF4, depth=3), "fsdp2")
+        hook = sharded[2].norm.register_forward_hook(fail_in_the_backward)
+        with hook, pytest.raises(ZeroDivisionError):
+            output_and_gradient(sharded, batch())
+        if hasattr(sharded, "reset_iter_state"):
+            load(sharded)
+            assert_matches(sharded, other)
+        else:
+            assert_exports(sharded, model(NF4, depth=3))
+            with refused("FSDP2 would go on with the old weights"):
+                load(sharded)
 
 
 def every_rank_hears_of_a_misfit(generation, folder):
     sharded = shard(model(NF4), generation)
     with pytest.raises(ValueError, match="does not fit the model"):
         shardable.load_full_state_dict_(sharded, model("bitsandbytes/fp4").state_dict())
+    with fsdp.FullyShardedDataParallel.state_dict_type(
+        sharded, fsdp.StateDictType.SHARDED_STATE_DICT
+    ):
+        shards = sharded.state_dict()
+    with pytest.raises(ValueError, match="holds shards"):
+        shardable.load_full_state_dict_(sharded, shards)
     assert_matches(sharded, model(NF4))
 
 
@@ -291,15 +307,14 @@ def a_bfloat16_model_with_float32_adapters(generation, folder):
 
 
 def a_float32_model_under_fsdp1_mixed_precision(folder):
-    with refused("Casting the bytes"):
-        shard(model("Buffers"), "fsdp1", **_bf16("fsdp1"))(batch())
+    """It works with the arguments and the policy that it needs, and finds them if it has none."""
     built = shardable.prepare_(model("Buffers"), for_fsdp1=True, storage_dtype=torch.bfloat16)
-    policy = shardable.wrap_policy(built, [Block])
-    sharded, reference = fsdp1(built, auto_wrap_policy=policy, **_bf16("fsdp1")), model("Buffers")
-    assert_exports(sharded, reference)
-    for parameter in reference.parameters():
-        parameter.data = parameter.data.bfloat16()
-    assert_matches(sharded, reference, torch.bfloat16)
+    told = fsdp1(built, auto_wrap_policy=shardable.wrap_policy(built, [Block]), **_bf16("fsdp1"))
+    untold = shard(shardable.prepare_(model("Buffers")), "fsdp1", **_bf16("fsdp1"))
+    assert list(told.state_dict()) == list(untold.state_dict())
+    for sharded in told, untold:
+        assert_exports(sharded, model("Buffers"))
+        assert_matches(sharded, cast(model("Buffers"), torch.bfloat16), torch.bfloat16)
 
 
 def a_bias_that_bitsandbytes_casts_is_still_gathered(folder):

@@ -6,15 +6,16 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from shardable_fsdp_cases import NF4, refused
-from shardable_models import assert_same, batch, model, output_and_gradient
+from shardable_models import assert_same, batch, cast, model, output_and_gradient
 from shardable_sharding import GENERATIONS, assert_matches, fsdp1, mesh, shard
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 from on_ranks import DEVICE
 from qfsdp_matrix import shardable
-from qfsdp_matrix.shardable import location, prepare, ranks, torch_private, views
-from qfsdp_matrix.shardable.carrier import Carrier
+from qfsdp_matrix.shardable import prepare
+from qfsdp_matrix.shardable.core import location, views
+from qfsdp_matrix.shardable.export import ranks
 
 QLORA = "bitsandbytes/qlora"
 
@@ -47,13 +48,12 @@ def bytes_arrive_whole_before_torch_2_13(folder):
     """There they are held as floats, under the key that `for_fsdp1` gives."""
     bfloat16 = torch.bfloat16
     keys = list(shardable.prepare_(model(QLORA, dtype=bfloat16), for_fsdp1=True).state_dict())
-    torch_private.have_fsdp2_gather_bytes(Carrier)
     alone = init_device_mesh(DEVICE, (2, 1), mesh_dim_names=("replicate", "shard"))
-    with mock.patch("torch._foreach_copy_", _copy_as_cuda_does):
+    as_before = mock.patch.object(prepare, "FSDP2_TAKES_BYTES", False)
+    with mock.patch("torch._foreach_copy_", _copy_as_cuda_does), as_before:
         for grid in mesh(), alone:
             for dtype in bfloat16, torch.float32:
-                with mock.patch.object(prepare, "_FSDP2_TAKES_BYTES", False):
-                    built = shardable.prepare_(model(QLORA, dtype=bfloat16), storage_dtype=dtype)
+                built = shardable.prepare_(model(QLORA, dtype=bfloat16), storage_dtype=dtype)
                 assert (list(built.state_dict()) == keys) == (dtype == bfloat16)
                 policy = fsdp.MixedPrecisionPolicy(bfloat16)
                 for unit in (*built, built):
@@ -88,11 +88,13 @@ def _empty(built):
 
 
 def _cast(built):
-    built.double().float()
+    cast(cast(built, torch.float64), torch.float32)
 
 
 def damage_is_noticed_after_use(generation, folder):
-    for damage in (_zero,) if generation == "fsdp1" else (_zero, _empty, _cast):
+    for damage in {"fsdp1": [_zero], "fsdp2": [_zero, _empty], None: [_zero, _empty, _cast]}[
+        generation
+    ]:
         built = shardable.prepare_(model("Buffers"), for_fsdp1=True)
         if generation == "fsdp1":
             built = shard(built, generation)

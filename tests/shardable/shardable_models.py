@@ -57,6 +57,13 @@ def batch(dtype=torch.float32, width=WIDTH):
     return torch.randn(3, width, generator=generator).to(device(), dtype).requires_grad_()
 
 
+def cast(module, dtype):
+    """Past `to`, which would leave a prepared layer's bytes alone."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return module
+
+
 def output_and_gradient(module, x):
     x = x.detach().requires_grad_()
     output = module(x)

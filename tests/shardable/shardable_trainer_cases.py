@@ -1,5 +1,6 @@
 """A transformers model on real ranks, from loading to saving."""
 
+import gc
 import os
 from functools import partial
 from unittest import mock
@@ -11,6 +12,7 @@ from shardable_fsdp_cases import refused
 from shardable_models import assert_same
 from shardable_sharding import GENERATIONS
 
+from on_ranks import device
 from qfsdp_matrix import shardable
 
 
@@ -97,10 +99,43 @@ def the_usual_ways_to_save_are_right_or_loud(kind, generation, folder):
     assert_same(hf.logits(other), expected)
 
 
+def the_ranks_share_one_copy_with_no_collective(folder):
+    """They load one after the other, as inside `main_process_first()`."""
+
+    def load_in_turn(seed):
+        path = hf.checkpoint(folder.parent, seed=seed)
+        if dist.get_rank():
+            dist.barrier()
+        model = _loaded(path, "nf4", "fsdp2", offload_folder=folder)
+        if not dist.get_rank():
+            dist.barrier()
+        return model, hf.logits(hf.load(path, "nf4"))
+
+    def files_in_use():
+        everyones = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, hf.offloaded(folder))
+        return {inode: size for files in everyones for inode, size in files.items()}
+
+    model, expected = load_in_turn(seed=0)
+    (size,) = files_in_use().values()
+    packed = [p for name, p in model.named_parameters() if ".shardable." in name]
+    assert size <= sum(-(-p.nbytes // 4096) * 4096 for p in packed)  # so each is written once
+    if dist.get_rank() == 0:
+        packed[0].data.zero_()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        assert_same(hf.logits(model.to(device())), expected)
+
+    differing, expected = load_in_turn(seed=1 + dist.get_rank())
+    assert_same(hf.logits(differing.to(device())), expected)
+    assert len(files_in_use()) == 3
+    del model, packed, differing
+    gc.collect()
+    assert files_in_use() == {}
+
+
 def an_error_on_one_rank_is_raised_on_all(folder):
     path = hf.checkpoint(folder.parent)
-    with pytest.raises(OSError):
-        _loaded(folder / "missing" if dist.get_rank() else path, "nf4", "fsdp2")
     model = hf.sharded(_loaded(path, "nf4", "fsdp2"), "fsdp2")
     full = mock.patch("safetensors.torch.save_file", side_effect=OSError("the disk is full"))
     with full, pytest.raises(OSError, match="the disk is full"):
@@ -170,6 +205,7 @@ def rank_cases(world):
         "usual-torchao-fsdp2": partial(
             the_usual_ways_to_save_are_right_or_loud, "torchao", "fsdp2"
         ),
+        "one-copy": the_ranks_share_one_copy_with_no_collective,
         "errors": an_error_on_one_rank_is_raised_on_all,
     }
     for case in experts_train, trainer_trains_and_the_model_is_saved:

@@ -1,5 +1,8 @@
 """Small transformers models on disk, and the plain ways to load, adapt and shard them."""
 
+import os
+from pathlib import Path
+
 import peft
 import torch
 import transformers
@@ -49,10 +52,13 @@ def checkpoint(folder, architecture="llama", seed=0):
     return path
 
 
-def config(kind):
+def config(kind, storage=None):
     if kind == "nf4":
         return transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_quant_storage=storage,
         )
     if kind == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
@@ -65,9 +71,9 @@ def config(kind):
     return transformers.TorchAoConfig(Int8WeightOnlyConfig())
 
 
-def load(path, kind=None, experts=False):
+def load(path, kind=None, experts=False, storage=None, **options):
     """By the libraries alone."""
-    options = {"quantization_config": config(kind)} if kind else {}
+    options |= {"quantization_config": config(kind, storage)} if kind else {}
     model = AUTO.from_pretrained(path, device_map=device(), **options)
     if experts:
         from bitsandbytes.nn.parametrize import replace_parameter_4bit
@@ -79,11 +85,18 @@ def load(path, kind=None, experts=False):
     return model
 
 
-def adapted(model, **options):
+def offloaded(folder):
+    """The sizes of the unlinked files in `folder` that this process has open, by inode."""
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    ours = [link.stat() for link in links if os.readlink(link).startswith(f"{folder}/")]
+    return {status.st_ino: status.st_size for status in ours}
+
+
+def adapted(model, autocast=True, **options):
     """With adapters that are not zero, so that they show in the output."""
     torch.manual_seed(0)
     settings = {"r": 2, "target_modules": ["q_proj", "v_proj"]} | options
-    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings), autocast_adapter_dtype=autocast)
     torch.manual_seed(1)
     for parameter in model.parameters():
         if parameter.requires_grad:

@@ -363,11 +363,30 @@ def test_for_fsdp1_follows_the_frozen_parameters(dtype):
     assert next(built[0].base.shardable.parameters()).dtype == dtype
 
 
-def test_a_scale_that_the_library_does_not_save_is_warned_of():
+def test_a_scale_that_the_library_does_not_save_is_an_error():
     class Forgetful(formats.Homemade):
         def store(self, codes, scale):
             self.codes, self.scale = formats.frozen(codes), scale
 
     source, target = Forgetful(nn.Linear(4, 4)), shardable.prepare_(Forgetful(nn.Linear(4, 4)))
-    with pytest.warns(UserWarning, match="no values for scale"):
+    before = target(batch(width=4))
+    with pytest.raises(ValueError, match="no values for scale"):
         shardable.load_full_state_dict_(target, source.state_dict())
+    assert_same(target(batch(width=4)), before)
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.uint8, torch.float8_e8m0fnu])
+def test_float8_codes_beside_scales_of_one_byte(scale_dtype):
+    class Microscaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("codes", torch.randn(4, 4).to(torch.float8_e4m3fn))
+            self.register_buffer("scales", torch.arange(126, 130).byte().view(scale_dtype))
+
+        def forward(self, x):
+            return x @ (self.codes.float() * self.scales.view(torch.float8_e8m0fnu).float())
+
+    module = Microscaled()
+    expected = module(batch(width=4))
+    assert list(shardable.prepare_(module).buffers()) == []
+    assert_same(module(batch(width=4)), expected)

@@ -1,6 +1,8 @@
 """One test for each case that runs on real ranks. All of them share one launch."""
 
+import plain_process
 import pytest
+import shardable_enable_cases
 import shardable_fsdp_cases
 import shardable_gpu_cases
 import shardable_modelopt_cases
@@ -13,6 +15,7 @@ MODULES = (
     shardable_fsdp_cases,
     shardable_gpu_cases,
     shardable_trainer_cases,
+    shardable_enable_cases,
     shardable_modelopt_cases,
 )
 WORLDS = (3, 2)
@@ -25,10 +28,19 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def check(tmp_path_factory):
-    return on_ranks.run([m.__name__ for m in MODULES], WORLDS, tmp_path_factory.mktemp("ranks"))
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def check(folder):
+    return on_ranks.run([module.__name__ for module in MODULES], WORLDS, folder)
 
 
 @pytest.mark.parametrize(("module", "world", "name"), CASES)
 def test_on_ranks(check, module, world, name):
     check(module, world, name)
+
+
+def test_what_was_saved_loads_without_this_package(check, folder):
+    assert plain_process.check(folder) == 2

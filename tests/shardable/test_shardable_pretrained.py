@@ -14,9 +14,20 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from shardable_models import assert_same, model
-from shardable_transformers import AUTO, EXPERTS, adapted, checkpoint, config, load, logits, train
+from shardable_transformers import (
+    AUTO,
+    EXPERTS,
+    adapted,
+    checkpoint,
+    config,
+    load,
+    logits,
+    offloaded,
+    train,
+)
 
 from qfsdp_matrix import shardable
+from qfsdp_matrix.shardable import offload
 
 each_library = pytest.mark.parametrize("kind", ["nf4", "int8", "torchao"])
 
@@ -62,9 +73,11 @@ def test_from_pretrained_gives_the_prepared_model_from_files(llama, tmp_path, ki
     assert_same(loaded.state_dict(), shardable.prepare_(reference).state_dict())
     assert not list((tmp_path / "wait").iterdir())
     assert len(mapped_files(tmp_path / "wait")) == 14  # one for each layer
+    pages = sum(-(-p.nbytes // 4096) for p in loaded.parameters() if p.dtype == torch.uint8)
+    assert sum(offloaded(tmp_path / "wait").values()) <= pages * 4096  # each is written once
 
 
-def test_each_weight_is_in_a_file_before_the_next_is_loaded(llama, tmp_path):
+def test_each_layer_is_in_the_file_once_the_next_is_loaded(llama, tmp_path):
     counts = []
 
     def count(module, name, parameter):
@@ -74,7 +87,7 @@ def test_each_weight_is_in_a_file_before_the_next_is_loaded(llama, tmp_path):
     with torch.nn.modules.module.register_module_parameter_registration_hook(count):
         options = {"quantization_config": config("torchao"), "offload_folder": tmp_path}
         shardable.from_pretrained(AUTO, llama, **options)
-    assert counts == list(range(14))
+    assert counts == [0, *range(13)]
 
 
 @each_library
@@ -114,7 +127,7 @@ def test_float_experts_are_warned_of_with_their_share(moe):
 
 @pytest.mark.filterwarnings("error:The fused experts")
 def test_experts_that_are_quantized_as_they_load(moe, monkeypatch):
-    monkeypatch.setattr(shardable.loading, "_SLICE_ELEMENTS", 4096)  # so that there are several
+    monkeypatch.setattr(offload, "_SLICE_ELEMENTS", 4096)  # so that there are several
     reference = load(moe, "nf4", experts=True)
     options = {"quantization_config": config("nf4"), "quantize_experts": True}
     loaded = shardable.from_pretrained(AUTO, moe, **options)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import shardable_formats as formats
 import torch
-from shardable_models import Block, assert_same, batch, layer, model
+from shardable_models import Block, assert_same, batch, cast, layer, model
 from torch import nn
 
 from qfsdp_matrix import shardable
@@ -123,9 +123,17 @@ def test_a_forward_that_changes_or_keeps_its_weight(deed):
             module(batch())
 
 
+def test_a_cast_of_the_model_leaves_the_bytes():
+    module, reference = (layer("Buffers") for _ in range(2))
+    reference.load_state_dict(module.state_dict())
+    shardable.prepare_(module, for_fsdp1=True).bfloat16().float()
+    reference.bias.data = reference.bias.bfloat16().float()
+    assert_same(module(batch()), reference(batch()))
+
+
 def test_a_cast_of_the_bytes():
-    module = shardable.prepare_(layer("Buffers"), for_fsdp1=True).bfloat16()
-    with refused("Casting the bytes .* storage_dtype"):
+    module = cast(shardable.prepare_(layer("Buffers"), for_fsdp1=True), torch.bfloat16)
+    with refused("Casting the bytes"):
         module(batch(torch.bfloat16))
 
 
@@ -139,7 +147,8 @@ def test_a_cast_of_the_bytes():
     ],
 )
 def test_a_cast_there_and_back(dtype, through):
-    module = shardable.prepare_(layer("Buffers", dtype), for_fsdp1=True).to(through).to(dtype)
+    module = shardable.prepare_(layer("Buffers", dtype), for_fsdp1=True)
+    cast(cast(module, through), dtype)
     with refused("no longer holds its bytes"):
         module(batch(dtype))
     with refused("no longer holds its bytes"):
@@ -237,8 +246,8 @@ def test_a_model_on_the_meta_device_needs_memory_and_then_a_checkpoint():
 
 
 def test_what_no_wrapping_can_give_fsdp1():
-    with refused("for_fsdp1=True"):
-        shardable.wrap_policy(shardable.prepare_(model("Buffers")), [Block])
+    with refused(r"Call shardable.prepare_\(model\) first"):
+        shardable.wrap_policy(model("Parameters"), [Block])
     built = shardable.prepare_(model("Buffers"), for_fsdp1=True)
     with pytest.raises(ValueError, match="has no Conv1d"):
         shardable.wrap_policy(built, [nn.Conv1d])

@@ -1,1 +1,0 @@
-"""The folder that the command puts on its job's PYTHONPATH."""
