@@ -28,11 +28,11 @@ import transformers
 from torch.distributed.fsdp import fully_shard
 
 from qfsdp_matrix import audit
-from qfsdp_matrix.audit import verdicts
+from qfsdp_matrix.audit import files, verdicts
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WATCHED, STEPS = 3, 4
-TIME_TARGET, MEMORY_TARGET = 2.0, 64
+TIME_TARGET, MEMORY_TARGET = 1.5, 64
 
 
 def build(layers: int) -> Any:
@@ -84,7 +84,7 @@ def comparing_seconds(folder: Path, ranks: int) -> float:
     for rank in range(ranks):
         (many / f"rank-{rank}.json").write_text(json.dumps(record | {"rank": rank, "world": ranks}))
     start = time.process_time()
-    verdicts.judge(verdicts.read_ranks(many))
+    verdicts.judge(files.read_ranks(many))
     return time.process_time() - start
 
 

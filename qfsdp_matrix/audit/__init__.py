@@ -1,6 +1,7 @@
 """Checks a user's own training job while it runs. See docs/audit.md."""
 
 import os
+from pathlib import Path
 
 __all__ = ["watch"]
 
@@ -10,6 +11,8 @@ def watch(folder: str | os.PathLike[str], steps: int = 3) -> None:
 
     Call it at the top of the script. `qfsdp-matrix audit --out FOLDER` then gives the report.
     """
-    from . import watcher  # which imports torch
+    from . import files, watcher  # which imports torch
 
-    watcher.Watcher(folder, steps)
+    if not watcher.is_a_ranks_child():
+        watcher.Watcher(folder, steps)
+        files.mark_start(Path(folder))

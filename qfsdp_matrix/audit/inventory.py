@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import tensors, torch_private
+from .record import Some
 from .torch_private import Shard, storage_id
 
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -32,7 +33,7 @@ def is_parallel(model: nn.Module) -> bool:
     return split or any(map(is_unit, model.modules()))
 
 
-def _plain(path: str) -> str:
+def plain(path: str) -> str:
     return ".".join(part for part in path.split(".") if part and part not in _WRAPPERS)
 
 
@@ -54,8 +55,9 @@ class Inventory:
         self._of_fsdp = {storage_id(tensor) for tensor in buffers}
         self._extents: set[tuple[int, int]] = set()
         self._seen: set[int] = set()
-        modules = [(_plain(path), module) for path, module in model.named_modules()]
+        modules = [(plain(path), module) for path, module in model.named_modules()]
         modules = [(p, m) for p, m in modules if torch_private.is_fsdp2(m) or not is_unit(m)]
+        self.paths = {module: path for path, module in modules}
         self._take_registered(modules)
         self._take_attributes(modules)
 
@@ -72,8 +74,8 @@ class Inventory:
                 if id(value) in taken:  # tied
                     continue
                 taken.add(id(value))
-                if isinstance(value, Tensor) and (ways := torch_private.ways(value)) > 1:
-                    value = Shard(value, torch_private.local(value), ways, value.dtype, value.ndim)
+                if isinstance(value, Tensor) and torch_private.ways(value) > 1:
+                    value = torch_private.shard_of(value, value.dtype)
                 if isinstance(value, Shard):
                     self.shards[key] = value
                     self._of_fsdp.update(map(storage_id, tensors.leaves(value.local)))
@@ -120,6 +122,40 @@ class Inventory:
         shard = self.shards.get(key)
         return torch_private.local(self.parameters[key][0]) if shard is None else shard.local
 
+    def trained(self) -> list[str]:
+        return [key for key, (value, _) in self.parameters.items() if value.requires_grad]
+
+    def bytes_by_module(self) -> Counter[nn.Module]:
+        """What each module's own parameters and buffers take, over all ranks."""
+        found: Counter[nn.Module] = Counter()
+        for key, (_, module) in self.parameters.items():
+            shard, data = self.shards.get(key), self.data(key)
+            size = sum(leaf.nbytes for leaf in tensors.leaves(data))
+            # Ranks' shards may be uneven, or empty.
+            found[module] += size * shard.numel // max(data.numel(), 1) if shard else size
+        for whole in self.wholes.values():
+            found[whole.module] += whole.tensor.nbytes * whole.kind.endswith("buffer")
+        return found
+
+    def blocks_in_one_unit(self) -> int:
+        """How many of the model's repeated blocks FSDP gathers at once, if that is most of it."""
+        block_of: dict[nn.Module, nn.Module] = {}
+        for container in self.paths:
+            if isinstance(container, nn.ModuleList | nn.Sequential) and container not in block_of:
+                blocks = [block for block in container.children() if list(block.children())]
+                block_of |= {module: block for block in blocks for module in block.modules()}
+        total = sum(shard.numel * shard.local.itemsize for shard in self.shards.values())
+        for unit in self.units:
+            inside = [
+                (block_of[places[0][0]], shard.numel * shard.local.itemsize)
+                for places, shard in torch_private.shards(unit)
+                if places[0][0] in block_of and shard.ways > 1
+            ]
+            count = len({block for block, _ in inside})
+            if count > 1 and sum(size for _, size in inside) > total / 2:
+                return count
+        return 0
+
     def packed_in_floats(self) -> list[str]:
         frozen = [key for key, (value, _) in self.parameters.items() if not value.requires_grad]
         return [key for key in frozen if tensors.is_packed_in_floats(self.data(key))]
@@ -135,8 +171,16 @@ class Inventory:
                 found.append(key)
         return found
 
+    def casts_float8(self) -> bool:
+        shards = self.shards.values()
+        return any(s.local.itemsize == 1 and s.gathered_dtype.itemsize > 1 for s in shards)
+
     def sizes(self, packed: list[str], caches: set[str], trained: bool) -> dict[str, Any]:
-        """In bytes. `trained` says whether anything is, so that `requires_grad` has a meaning."""
+        """Fields of a `Model`. `trained` says whether anything is, so that `requires_grad` counts.
+
+        Of the bytes, `held` are this rank's, and `model`, `codes` and the frozen `floats` are over
+        all ranks. `whole` and `whole_codes` are those that are not sharded.
+        """
         total: Counter[str] = Counter()
         examples: dict[str, list[str]] = {"whole": [], "floats": []}
 
@@ -166,7 +210,7 @@ class Inventory:
                 total.update(floats=data.nbytes * (own.ways if own else 1))
                 examples["floats"].append(key)
         ways = max((shard.ways for shard in self.shards.values()), default=1)
-        return {"bytes": dict(total), "ways": ways} | {k: _some(v) for k, v in examples.items()}
+        return {"bytes": dict(total), "ways": ways} | {k: Some.of(v) for k, v in examples.items()}
 
     def unsaved(self) -> tuple[list[str], list[str]] | None:
         """The whole tensors that the state dict lacks, and those that it may hold in another form.
@@ -210,16 +254,17 @@ def _is_local(tensor: Tensor) -> bool:
 
 
 def _is_codes(key: str, whole: Whole) -> bool:
-    is_mask_or_index = whole.tensor.ndim < 2 or "mask" in key or key.endswith("bias")
-    is_weight = whole.kind == "parameter" or not is_mask_or_index
-    return is_weight and tensors.has_codes_dtype(whole.tensor)
+    if whole.kind == "parameter":
+        return tensors.has_codes_dtype(whole.tensor)
+    return is_buffer_of_codes(key, whole.tensor)
+
+
+def is_buffer_of_codes(name: str, tensor: Tensor) -> bool:
+    is_mask_or_index = tensor.ndim < 2 or "mask" in name or name.endswith("bias")
+    return not is_mask_or_index and tensors.has_codes_dtype(tensor)
 
 
 def _is_embedding_or_head(key: str, module: nn.Module) -> bool:
     names = key.lower().split(".")[:-1]
     by_name = any("embed" in name or "head" in name or name == "output" for name in names[-2:])
     return by_name or isinstance(module, nn.Embedding | nn.EmbeddingBag)
-
-
-def _some(names: list[str]) -> dict[str, Any]:
-    return {"count": len(names), "examples": names[:2]}

@@ -1,8 +1,9 @@
-"""Runs the user's command as if it had been typed, and leaves no process of it behind."""
+"""Runs the user's command as if it had been typed, and ends none of its processes."""
 
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -10,14 +11,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any
-
-import psutil
+from typing import Any
 
 from .. import startup
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PIPE_BYTES = 1 << 16
 
 
 def run(
@@ -27,8 +27,6 @@ def run(
     environment = startup.environment(
         QFSDP_AUDIT_FOLDER=str(folder.resolve()), QFSDP_AUDIT_STEPS=str(steps)
     )
-    earlier = set(psutil.Process().children(recursive=True))
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come to us, so that we can find them
     # In a session of its own, the job gets a Ctrl-C only through us, and so only once.
     job = subprocess.Popen(
         command,
@@ -43,8 +41,8 @@ def run(
             (os.killpg if number in (signal.SIGINT, signal.SIGQUIT) else os.kill)(job.pid, number)
 
     handlers = {n: signal.signal(n, pass_on) for n in (signal.Signals[s] for s in _PASSED_ON)}
-    tail: deque[bytes] = deque(maxlen=2048)
-    copier = threading.Thread(target=_copy, args=(job.stderr, tail), daemon=True)
+    tail: deque[bytes] = deque(maxlen=512)
+    copier = threading.Thread(target=_copy, args=(job, tail), daemon=True)
     copier.start()
     try:
         while job.poll() is None:
@@ -52,10 +50,9 @@ def run(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 job.wait(0.5)
     finally:
-        _end(set(psutil.Process().children(recursive=True)) - earlier)
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    copier.join(5)
+    copier.join()
     return job.returncode, b"".join(tail).decode(errors="replace")
 
 
@@ -64,17 +61,18 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, int(value))
 
 
-def _copy(source: IO[bytes], tail: deque[bytes]) -> None:
-    while chunk := os.read(source.fileno(), 4096):
-        tail.append(chunk)
-        with contextlib.suppress(OSError):  # the job must go on, though nobody reads this
-            sys.stderr.buffer.write(chunk)
-            sys.stderr.buffer.flush()
-
-
-def _end(processes: set[psutil.Process]) -> None:
-    for send in psutil.Process.terminate, psutil.Process.kill:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                send(process)
-        processes = set(psutil.wait_procs(processes, timeout=5)[1])
+def _copy(job: subprocess.Popen[bytes], tail: deque[bytes]) -> None:
+    assert job.stderr is not None
+    while True:
+        has_ended = job.returncode is not None
+        if select.select([job.stderr], [], [], 0 if has_ended else 0.1)[0]:
+            if not (chunk := os.read(job.stderr.fileno(), _PIPE_BYTES)):
+                return
+            tail.append(chunk)
+            with contextlib.suppress(OSError):  # the job must go on, though nobody reads this
+                sys.stderr.buffer.write(chunk)
+                sys.stderr.buffer.flush()
+        if has_ended:
+            # What the job has left running, such as an upload, would die of a closed pipe.
+            subprocess.Popen(["cat"], stdin=job.stderr, stdout=2, start_new_session=True)
+            return

@@ -48,7 +48,7 @@ def memory(tensor: Tensor) -> Tensor:
         storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         size = (1 + sum((length - 1) * stride for length, stride in steps)) * tensor.itemsize
-        empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        empty = torch.empty(0, dtype=torch.uint8, device="cpu" if tensor.is_meta else tensor.device)
         if tensor.is_meta or not tensor.numel() or storage.nbytes() < start + size:
             return empty
         return empty.set_(storage, start, (size,), (1,))
@@ -91,3 +91,10 @@ def is_packed_in_floats(tensor: Tensor) -> bool:
 def same_bytes(first: Tensor, second: Tensor) -> bool:
     chunks = zip(*(memory(t).split(_CHUNK_ELEMENTS) for t in (first, second)), strict=True)
     return all(torch.equal(ours.to(theirs.device), theirs) for ours, theirs in chunks)
+
+
+def is_finite(value: Any) -> bool:
+    """By a sample, since a NaN soon spreads over all of a trained tensor."""
+    floats = [leaf for leaf in leaves(value) if leaf.is_floating_point() and leaf.itemsize > 1]
+    samples = [(_sample(memory(leaf), 4), leaf.dtype) for leaf in floats]
+    return all(sample.view(dtype).isfinite().all() for sample, dtype in samples if len(sample))

@@ -1,4 +1,4 @@
-"""Every private torch name that the audit uses. Tested on torch 2.13."""
+"""Every private torch name that the audit uses. Tested on torch 2.11 and 2.13."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import optimizer
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 unwatched: Callable[[], Any] = _disable_current_modes
@@ -24,6 +25,8 @@ class Shard(NamedTuple):
     """Into how many parts the parameter is split."""
     gathered_dtype: torch.dtype
     ndim: int
+    numel: int
+    """Of the whole parameter."""
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -43,6 +46,20 @@ def local(tensor: Any) -> Any:
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def is_managed(module: nn.Module) -> bool:
+    """Whether either FSDP version has taken charge of `module`."""
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+def call_hooks(module: nn.Module) -> list[Any]:
+    names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return [vars(part)[name] for part in module.modules() for name in names]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
 
 
 def in_backward() -> bool:
@@ -102,10 +119,9 @@ def shards(unit: Any) -> Iterator[tuple[list[tuple[nn.Module, str]], Shard]]:
             places = [(info.module, info.param_name)]
             places += zip(info.shared_modules, info.shared_param_names, strict=True)
             cast = each.mp_policy.param_dtype if parameter.is_floating_point() else None
-            dtype = (
-                getattr(each, "param_dtype", cast) or parameter.dtype
-            )  # set by the first forward
-            yield places, Shard(parameter, local(parameter), ways(parameter), dtype, parameter.ndim)
+            # The first forward sets it.
+            dtype = getattr(each, "param_dtype", cast) or parameter.dtype
+            yield places, shard_of(parameter, dtype)
     elif is_fsdp1(unit) and (handle := unit._handle) is not None:
         flat = handle.flat_param
         count = handle.world_size if handle.uses_sharded_strategy else 1
@@ -116,8 +132,13 @@ def shards(unit: Any) -> Iterator[tuple[list[tuple[nn.Module, str]], Shard]]:
             start, size = part.offset_in_shard or 0, part.numel_in_shard or 0
             data = getattr(flat, "_local_shard", flat.detach())[start : start + size]
             parameter = flat._params[index] if flat._params else flat
-            dtype, ndim = handle._fwd_bwd_param_dtype, len(flat._shapes[index])
-            yield places, Shard(parameter, data, count, dtype, ndim)
+            dtype, shape = handle._fwd_bwd_param_dtype, flat._shapes[index]
+            yield places, Shard(parameter, data, count, dtype, len(shape), shape.numel())
+
+
+def shard_of(dtensor: Tensor, gathered_dtype: torch.dtype) -> Shard:
+    sizes = dtensor.ndim, dtensor.numel()
+    return Shard(dtensor, local(dtensor), ways(dtensor), gathered_dtype, *sizes)
 
 
 def fsdp_buffers(unit: Any) -> list[Tensor]:

@@ -7,13 +7,10 @@ original unless the model is prepared. Nothing here imports a library, or a patc
 
 import functools
 import importlib
-import sys
 import warnings
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple, Self
 
-from ..startup.after_import import after_import
+from ..startup.wrapping import Wrapper, wrap
 from . import notice
 
 
@@ -198,46 +195,24 @@ def is_enabled() -> bool:
 @functools.cache
 def install() -> None:
     for patch in PATCHES:
-        after_import(patch.module, functools.partial(_apply, patch))
+        wrapper = functools.partial(_call, patch.wrapper)
+        wrap(patch.module, patch.target, wrapper, if_missing=functools.partial(_warn, patch))
 
 
-def _apply(patch: Patch, module: ModuleType) -> None:
-    class_name, _, name = patch.target.rpartition(".")
-    owner = getattr(module, class_name, None) if class_name else module
-    original = getattr(owner, name, None)
-    if original is None:
-        warnings.warn(
-            f"shardable cannot patch {patch.target}, as this release of {patch.module} has none. "
-            f"It was needed for {patch.needed_for}.",
-            stacklevel=1,
-        )
-        return
-
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return _wrapper(patch.wrapper)(original, *args, **kwargs)
-
-    if class_name:
-        setattr(owner, name, patched)
-    else:
-        _rebind(original, patched)
+def _call(path: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _wrapper(path)(*args, **kwargs)
 
 
 @functools.cache
-def _wrapper(path: str) -> Callable[..., Any]:
+def _wrapper(path: str) -> Wrapper:
     module, _, name = path.partition(".")
-    found: Callable[..., Any] = getattr(
-        importlib.import_module(f".integrations.{module}", __package__), name
-    )
+    found: Wrapper = getattr(importlib.import_module(f".integrations.{module}", __package__), name)
     return found
 
 
-def _rebind(original: object, patched: object) -> None:
-    """In its own module, and in each that has imported it by name already."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Not `vars`, which would have a lazy module import itself.
-            names = ModuleType.__getattribute__(module, "__dict__")
-            names.update(
-                {name: patched for name, value in names.copy().items() if value is original}
-            )
+def _warn(patch: Patch) -> None:
+    warnings.warn(
+        f"shardable cannot patch {patch.target}, as this release of {patch.module} has none. "
+        f"It was needed for {patch.needed_for}.",
+        stacklevel=1,
+    )

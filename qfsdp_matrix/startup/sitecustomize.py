@@ -28,17 +28,20 @@ def _fix() -> None:
 
 
 def _audit() -> None:
-    from qfsdp_matrix import audit
+    from qfsdp_matrix.audit import calls
     from qfsdp_matrix.startup.after_import import after_import
 
     folder, steps = os.environ["QFSDP_AUDIT_FOLDER"], int(os.environ["QFSDP_AUDIT_STEPS"])
 
     def watch(torch: object) -> None:
         try:
-            audit.watch(folder, steps)
+            from qfsdp_matrix.audit.watcher import Watcher
+
+            Watcher(folder, steps)
         except Exception as error:  # such as a torch that is too old
             _give_up("audit", error)
 
+    calls.install()
     after_import("torch", watch)
 
 

@@ -6,6 +6,7 @@ The cases are those of the default profile in reports/full.json, and EXTRA. It f
 an "unknown" where every cell passes, and on a wrong cell that is neither caught nor in UNSEEN.
 """
 
+import contextlib
 import datetime
 import gc
 import importlib
@@ -20,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from qfsdp_matrix.audit import verdicts
+from qfsdp_matrix.audit.files import read_ranks
 from qfsdp_matrix.results import files, ids
 
 BACKENDS = ("modelopt", "torchao", "bitsandbytes", "native", "control")
@@ -71,6 +73,9 @@ def _rank(case, adapter, rank, folder):
     optimizer = subject.driver.optimizer(setup.optimizer("AdamW"), parameters, lr=3e-3)
     for step in range(3):
         resume.step(setup, subject, optimizer, step)
+    if case.fsdp == "fsdp2":
+        with contextlib.suppress(Exception):  # which is loud
+            subject.model.state_dict()
     dist.barrier()
 
 
@@ -118,9 +123,11 @@ def _can_train(cells):
 def _judge(cells, checks):
     """Gives what kind of case it is, and what is amiss."""
     failed = {name for name, check in checks.items() if check["status"] == "fail"}
-    unknown = {name for name, check in checks.items() if check["status"] == "unknown"}
+    unknown = {name for name, check in checks.items() if check["status"] in ("unknown", "warn")}
     if cells["forward"].fsdp == "fsdp1":
         unknown.discard("saved")
+    if cells["forward"].case.order != "before":
+        unknown.discard("computes")
     causes = {cell.cause for cell in cells.values() if cell.status == "wrong"}
     if all(cell.status == "pass" for cell in cells.values()):
         return "sound", sorted(failed | unknown)
@@ -143,11 +150,11 @@ def main(patterns):
 
         logs = "".join(done.stderr for done in pool.map(run, BACKENDS) if done)
         for case_id, cells in cases.items():
-            checks = verdicts.judge(verdicts.read_ranks(_place(folder, case_id)))["checks"]
+            checks = verdicts.judge(read_ranks(_place(folder, case_id)))["checks"]
             kind, problems = _judge(cells, checks)
             counts[kind] += 1
             amiss += bool(problems)
-            said = {n: c["reason"] for n, c in checks.items() if c["status"] != "pass"}
+            said = {n: c["reason"] for n, c in checks.items() if c["status"] not in ("pass", "n/a")}
             if problems or kind != "sound":
                 print(f"{'AMISS ' * bool(problems)}{case_id}: {kind} {problems or ''} {said}")
     print(*(f"{count} {kind}" for kind, count in sorted(counts.items())), sep="\n")

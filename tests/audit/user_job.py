@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,12 @@ def main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     model = fully_shard(nn.Sequential(Scaled()))
+    if os.environ.get("EVALUATE_FIRST"):
+        with torch.no_grad():
+            for _ in range(3):
+                model(torch.ones(16))
+        time.sleep(2)  # in which the audit prints its first report
+    torch.manual_seed(rank)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     norm = nn.LayerNorm(16)  # which the loader's worker calls, and is no model of the job's
     batches = torch.utils.data.DataLoader(
@@ -34,6 +41,7 @@ def main(rank, store):
     for batch in batches:
         model(batch).sum().backward()
         optimizer.step()
+    model.state_dict()
     # In a file of its own, since two ranks' children would mix their words on one stream.
     child = "import os; print(os.environ.get('QFSDP_AUDIT_FOLDER'))"
     with open(f"{store}.child-{rank}", "w") as file:

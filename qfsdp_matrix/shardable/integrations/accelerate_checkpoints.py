@@ -28,9 +28,11 @@ def get_checkpoint_state(
     adapter_only: bool = False,
     sd_options: Any = None,
 ) -> State:
-    state = original(model, adapter_only, sd_options)
     if not (adapter_only and _has_adapters_of_weights(model)):
-        return state
+        return original(model, adapter_only, sd_options)
+    state = (
+        _fsdp1_adapters(model) if isinstance(model, FSDP1) else original(model, True, sd_options)
+    )
     # peft leaves out what is trained beside its adapters, such as a norm that was unfrozen.
     if lacking := Ranks(model).share(_lacking(model, state)):
         whole = original(model, False, sd_options)
@@ -39,6 +41,14 @@ def get_checkpoint_state(
         shards = [key for key, value in state.items() if isinstance(value, DTensor)]
         state |= {key: wrappers.full_tensor(state[key]).cpu() for key in shards}
     return state
+
+
+def _fsdp1_adapters(model: nn.Module) -> State:
+    from peft import get_peft_model_state_dict
+
+    whole, inner = model.state_dict(), peft.outer_model(model)
+    with peft.fsdp1_hidden(inner):  # only rank 0 has a full state dict
+        return get_peft_model_state_dict(inner, whole, inner.active_adapter) if whole else {}
 
 
 def load_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

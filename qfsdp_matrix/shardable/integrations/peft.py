@@ -18,6 +18,7 @@ from ..core.layer import layers_of
 from ..export import folder, wrappers
 from ..objects import is_a, replaced
 from ..prepare import neighbours_dtype, store_as_
+from ..torch_private import MODULES
 
 
 def outer_model(model: nn.Module) -> Any:
@@ -141,16 +142,31 @@ def save_pretrained(
     original: Callable[..., None], model: Any, save_directory: str, *args: Any, **kwargs: Any
 ) -> None:
     check_no_merged_model_in(Path(save_directory))
-    with contextlib.ExitStack() as stack:
-        if kwargs.get("state_dict") and is_in_our_care(model):
-            for module in model.modules():
-                if is_a(
-                    module, "peft", "ModulesToSaveWrapper"
-                ) and FullyShardedDataParallel.fsdp_modules(module):
-                    stack.enter_context(
-                        replaced(module, adapter_state_dict=partial(_entries_of, module))
-                    )
+    is_given = kwargs.get("state_dict") and is_in_our_care(model)
+    with fsdp1_hidden(model) if is_given else contextlib.nullcontext():
         original(model, save_directory, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def fsdp1_hidden(model: Any) -> Iterator[None]:
+    """Inside, peft finds `modules_to_save` in a whole state dict, with no collective."""
+    with contextlib.ExitStack() as stack:
+        if FullyShardedDataParallel.fsdp_modules(model):
+            for module in list(model.base_model.modules()):
+                stack.enter_context(replaced(module, **_without_fsdp1(module)))
+        yield
+
+
+def _without_fsdp1(module: nn.Module) -> dict[str, Any]:
+    if wrappers.unwrapped(module) is not module:
+        return {}
+    children = vars(module)[MODULES].items()
+    found: dict[str, Any] = {
+        MODULES: {name: None if c is None else wrappers.unwrapped(c) for name, c in children}
+    }
+    if is_a(module, "peft", "ModulesToSaveWrapper"):
+        found["adapter_state_dict"] = partial(_entries_of, module)
+    return found
 
 
 def _entries_of(wrapper: Any, adapter_name: str, state_dict: dict[str, Any]) -> dict[str, Any]:

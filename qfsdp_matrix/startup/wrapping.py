@@ -1,0 +1,62 @@
+"""Wraps a function of a library that may not have been imported yet."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .after_import import after_import
+
+# It gets the function that it wraps, and then that one's arguments.
+Wrapper = Callable[..., Any]
+
+_chains: dict[tuple[str, str], list[Wrapper]] = {}
+
+
+def wrap(
+    module: str,
+    target: str,
+    wrapper: Wrapper,
+    outermost: bool = False,
+    if_missing: Callable[[], None] = lambda: None,
+) -> None:
+    """`target` is a function of `module`, or `Class.method`."""
+    is_new = (module, target) not in _chains
+    chain = _chains.setdefault((module, target), [])
+    chain.insert(len(chain) if outermost else 0, wrapper)
+    if is_new:
+        after_import(module, functools.partial(_replace, target, chain, if_missing))
+
+
+def _replace(
+    target: str, chain: list[Wrapper], if_missing: Callable[[], None], module: ModuleType
+) -> None:
+    class_name, _, name = target.rpartition(".")
+    owner = getattr(module, class_name, None) if class_name else module
+    original = getattr(owner, name, None)
+    if original is None:
+        return if_missing()
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        call = original
+        for wrapper in chain:
+            call = functools.partial(wrapper, call)
+        return call(*args, **kwargs)
+
+    if class_name:
+        setattr(owner, name, wrapped)
+    else:
+        _rebind(original, wrapped)
+
+
+def _rebind(original: object, wrapped: object) -> None:
+    """In its own module, and in each that has imported it by name already."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Not `vars`, which would have a lazy module import itself.
+            names = ModuleType.__getattribute__(module, "__dict__")
+            names.update(
+                {name: wrapped for name, value in names.copy().items() if value is original}
+            )
