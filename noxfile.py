@@ -187,9 +187,9 @@ def pins(session: nox.Session, name: str) -> None:
         if name != "ours":
             session.skip("it needs its own environment: leave out --no-venv")
     else:
-        session.install("-c", "constraints.txt", "-e", ".[bitsandbytes,accelerate,pytest]")
-        if TRAINERS_PINS[name]:
-            session.install(*TRAINERS_PINS[name])
+        kept = [pin for pin in PINS if pin.startswith(("torch==", "bitsandbytes=="))]
+        constraints = () if TRAINERS_PINS[name] else ("-c", "constraints.txt")
+        session.install(*constraints, ".[accelerate,pytest]", *kept, *TRAINERS_PINS[name])
     session.env["ALL_STORIES"] = "1"
     python(session, "-m", "pytest", "tests/shardable/test_shardable_stories.py", *session.posargs)
 

@@ -16,7 +16,7 @@ def preload():
 
 
 def _trainer(version, kind, folder, quantization=None, **options):
-    model = hf.adapted(hf.load(hf.checkpoint(folder.parent), quantization))
+    model = hf.adapted(hf.load(hf.checkpoint(folder.parent), quantization, storage=torch.float32))
     trainer = stories._trainer(model, version, kind, folder, **options)
     rows = torch.randint(64, (8, 8), generator=torch.Generator().manual_seed(0))
     trainer.train_dataset = [{"input_ids": row, "labels": row} for row in rows]
@@ -69,13 +69,10 @@ def rank_cases(world):
     if world != 2:
         return {}
     full, sharded = stories.FULL, stories.SHARDED
-    cases = {
+    return {
         "resumes-fsdp1": partial(resumes, 1, full, "fail"),
         "resumes-fsdp2": partial(resumes, 2, sharded, "pass"),
         "saves-nothing": partial(saves, sharded, None, {"saved": "fail"}),
-        "saves-the-adapter": partial(saves, full, "int8", {"saved": "warn"}),
+        "saves-the-adapter": partial(saves, full, "nf4", {"saved": "warn"}),
         "dequantized": dequantized_as_it_loads,
     }
-    if torch.__version__ < "2.13":  # where FSDP2 takes no integer parameter
-        del cases["saves-the-adapter"]
-    return cases

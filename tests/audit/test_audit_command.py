@@ -77,7 +77,7 @@ def test_input_signals_and_a_users_sitecustomize_reach_the_job(tmp_path):
 
 @pytest.mark.parametrize("ending", ["exit", "SIGTERM"])
 def test_a_process_that_is_still_at_work_may_finish(tmp_path, ending):
-    """It waits until the audit has ended, and then writes to the standard error that it was given."""
+    """It waits until the audit has ended, and then writes to its standard error."""
     left = "until [ -e go ]; do sleep 0.05; done; echo uploaded >&2 && touch done"
     job = f"({left}) & echo started; " + ("wait" if ending == "SIGTERM" else "")
     process = start("out", "sh", "-c", job, cwd=tmp_path)

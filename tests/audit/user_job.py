@@ -28,6 +28,7 @@ def main(rank, store):
         with torch.no_grad():
             for _ in range(3):
                 model(torch.ones(16))
+        model.reshard()
         time.sleep(2)  # in which the audit prints its first report
     torch.manual_seed(rank)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
