@@ -21,7 +21,7 @@ PINS = (ROOT / "constraints.txt").read_text().splitlines()
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
 WITH_TRANSFORMERS = ".[torchao,bitsandbytes,modelopt,accelerate]"
 EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,accelerate]"
-BENCHMARKS = ("audit", "commits", "launchers", "native", "shardable", "shardable_loading")
+BENCHMARKS = ("audit", "commits", "fix", "launchers", "native", "shardable", "shardable_loading")
 SWEPT = ("torchao", "bitsandbytes", "modelopt")
 # torch, then each of SWEPT. The pinned stack is reports/baseline.json.
 STACKS = {

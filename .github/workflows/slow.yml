@@ -39,3 +39,14 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install -q -c constraints.txt -e '.[dev,trl]' && nox --no-venv -s audit examples
+  trainers:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install -q nox && nox -s pins trainers

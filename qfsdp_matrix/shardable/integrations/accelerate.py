@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -46,6 +46,8 @@ def _prepare_(accelerator: Any, model: nn.Module) -> set[int]:
     """Gives the ids of the parameters that the model no longer has."""
     plugin = accelerator.state.fsdp_plugin
     before = {id(parameter) for parameter in model.parameters()}
+    if isinstance(plugin.ignored_modules, Iterator):
+        plugin.ignored_modules = list(plugin.ignored_modules)
     ignored = plugin.ignored_modules or ()
     if isinstance(ignored, str):
         ignored = [m for path, m in model.named_modules() if re.fullmatch(ignored, path)]
