@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import subprocess
 import sys
 from collections.abc import Mapping
 from importlib import metadata
@@ -246,6 +247,24 @@ def sweep(session: nox.Session, stack: str) -> None:
         shutil.rmtree(session.virtualenv.location)  # each takes about 6 GB
 
 
+def commit_of(checkout: Path | None) -> str:
+    """Empty for anything but a git checkout."""
+    if not (checkout and (checkout / ".git").exists()):
+        return ""
+    command = ["git", "describe", "--always", "--abbrev=12", "--dirty", "--exclude=*"]
+    return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip()
+
+
+@nox.session
+def backtest(session: nox.Session) -> None:
+    """Gate real commits against their parents, and run each adapter on the newest source."""
+    install(session, EVERYTHING)
+    if session.venv_backend != "none":
+        session.install("requests", "torchprofile")  # which modelopt's source imports
+    with session.chdir(session.invoked_from):
+        python(session, ROOT / "tests/backtest.py", *session.posargs)
+
+
 @nox.session
 def gate(session: nox.Session) -> None:
     """Run two revisions of a backend here, and gate the head on the base."""
@@ -254,11 +273,13 @@ def gate(session: nox.Session) -> None:
     for revision in ("base", "head"):
         parser.add_argument(revision, help="a version, a git URL (with @REF) or a local checkout")
     parser.add_argument("--torch", help="the version of torch, if not the pinned one")
+    parser.add_argument("--adapter", metavar="FILE.py:CLASS", help="the head's own adapter")
+    parser.add_argument("--base-adapter", metavar="FILE.py:CLASS", help="the base's own")
     parser.add_argument("--waivers", help="as for `qfsdp-matrix gate`")
     parser.add_argument("--markdown", help="append the verdict to this file")
     parser.epilog = "Other arguments go to `qfsdp-matrix run`."
     args, selection = parser.parse_known_args(session.posargs)
-    start, wanted = session.invoked_from, {}
+    start, wanted, commits = session.invoked_from, {}, []
     for name in ("base", "head"):
         try:
             found = distributions.revision(args.backend, getattr(args, name), start)
@@ -266,6 +287,7 @@ def gate(session: nox.Session) -> None:
             session.error(str(error))
         # A checkout goes on by its whole path, since nox has left the folder that it began in.
         wanted[name] = str(found.checkout or getattr(args, name))
+        commits.append(commit_of(found.checkout) or getattr(args, name))
 
     if session.venv_backend != "none":
         torch = f"torch=={args.torch}" if args.torch else next(p for p in PINS if "torch==" in p)
@@ -273,9 +295,12 @@ def gate(session: nox.Session) -> None:
     elif args.torch:
         session.error("--torch needs an environment of its own: leave out --no-venv")
     out = Path("qfsdp-results/gate")
+    adapters = {"base": args.base_adapter, "head": args.adapter}
     for name, revision in wanted.items():
-        selected = "--backend", args.backend, "--out", out / name, *selection
+        selected = ["--backend", args.backend, "--out", out / name, *selection]
+        if adapters[name]:
+            selected += ["--adapter", Path(start, adapters[name])]
         run_on(session, {args.backend: revision}, *selected)
     files = {"--waivers": args.waivers, "--markdown": args.markdown}
     options = [f"{flag}={Path(start, file)}" for flag, file in files.items() if file]
-    program(session, "gate", out / "base", out / "head", *options)
+    program(session, "gate", out / "base", out / "head", "--commits", *commits, *options)

@@ -1,13 +1,14 @@
 """bitsandbytes: swap each Linear for its own, load the weights, and move it to the device."""
+# mypy: no-warn-return-any
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from qfsdp_matrix import Adapter, Calibrate, Recipe
+from qfsdp_matrix.adapter import BuiltIn, Calls, Recipe
 
 # The magnitude above which an input's column is computed in float. 0 turns that off.
 THRESHOLDS = {"int8": 0.0, "int8_outliers": 6.0}
@@ -22,36 +23,45 @@ FOUR_BITS = {
 }
 
 
-def _empty_layer(recipe: Recipe, *shape: Any) -> nn.Module:
-    """Takes Linear's arguments. It is frozen, as the layer that it replaces was."""
+def swap_linears(model: nn.Module, kind: str, **options: Any) -> nn.Module:
     import bitsandbytes as bnb
 
-    dtype = getattr(torch, recipe.dtype)
-    layer: nn.Linear
-    if recipe.name in THRESHOLDS:
-        threshold = THRESHOLDS[recipe.name]
-        layer = bnb.nn.Linear8bitLt(*shape, has_fp16_weights=False, threshold=threshold)
-    else:
-        kind, double, storage = FOUR_BITS[recipe.name]
-        layer = bnb.nn.Linear4bit(
-            *shape,
-            compute_dtype=dtype,
-            quant_type=kind,
-            compress_statistics=double,
-            quant_storage=getattr(torch, storage),
-        )
-    for parameter in layer.parameters():
-        parameter.data = parameter.data.to(dtype)
-    return layer.requires_grad_(False)
+    if isinstance(model, nn.Linear):
+        shape = model.in_features, model.out_features, model.bias is not None
+        layer = getattr(bnb.nn, kind)(*shape, **options).requires_grad_(False)
+        for name, parameter in layer.named_parameters():
+            parameter.data = model.get_parameter(name).data.to("cpu", copy=True)
+        return layer.to(model.weight.device).requires_grad_(False)  # the move is what quantizes
+    for name, child in model.named_children():
+        setattr(model, name, swap_linears(child, kind, **options))
+    return model
 
 
-def _quantized(linear: nn.Linear, recipe: Recipe) -> nn.Module:
-    layer = _empty_layer(recipe, linear.in_features, linear.out_features, linear.bias is not None)
-    layer.load_state_dict(linear.state_dict())
-    return layer.to(linear.weight.device).requires_grad_(False)  # the move is what quantizes
+def swap_sharded_linears(model: nn.Module, kind: str, dtype: Any, **options: Any) -> nn.Module:
+    import bitsandbytes as bnb
+
+    def empty_layer(*shape: Any) -> nn.Module:
+        layer = getattr(bnb.nn, kind)(*shape, **options)
+        for parameter in layer.parameters():
+            parameter.data = parameter.data.to(dtype)
+        return layer.requires_grad_(False)
+
+    # Not `copy_weights`, which gives the new layer a float weight that it never quantizes.
+    state, device = model.state_dict(), next(model.parameters()).device
+    bnb.utils.replace_linear(model, empty_layer)
+    model.load_state_dict(state)
+    return model.to(device)
 
 
-def _quantize_experts(model: nn.Module) -> nn.Module:
+def replace_weights(model: nn.Module, **options: Any) -> nn.Module:
+    from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+    for layer in [layer for layer in model.modules() if isinstance(layer, nn.Linear)]:
+        replace_parameter_4bit(layer, "weight", **options)
+    return model
+
+
+def replace_experts(model: nn.Module) -> nn.Module:
     from bitsandbytes.nn.parametrize import replace_parameter_4bit
 
     for name in [name for name, weight in model.named_parameters() if weight.ndim == 3]:
@@ -60,7 +70,70 @@ def _quantize_experts(model: nn.Module) -> nn.Module:
     return model
 
 
-class Bitsandbytes(Adapter):
+def swap_embeddings(model: nn.Module) -> nn.Module:
+    from bitsandbytes.nn import EmbeddingNF4
+
+    for name, old in list(model.named_modules()):
+        if isinstance(old, nn.Embedding):
+            dtype = old.weight.dtype
+            new = EmbeddingNF4(old.num_embeddings, old.embedding_dim, dtype, quant_storage=dtype)
+            new.load_state_dict(old.state_dict())
+            model.set_submodule(name, new.to(old.weight.device))  # the move is what quantizes
+    return model
+
+
+def transformers_config(**options: Any) -> Any:
+    from transformers import BitsAndBytesConfig
+
+    return BitsAndBytesConfig(**options)
+
+
+def adamw_8bit(parameters: Any, **options: Any) -> Any:
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(parameters, **options)
+
+
+def _eight_bits(recipe: Recipe) -> Calls:
+    threshold = THRESHOLDS[recipe.name]
+    layer: dict[str, Any] = {
+        "kind": "Linear8bitLt",
+        "has_fp16_weights": False,
+        "threshold": threshold,
+    }
+    return Calls(
+        partial(swap_linears, **layer),
+        after_shard=partial(swap_sharded_linears, **layer, dtype=getattr(torch, recipe.dtype)),
+        quantization_config=partial(
+            transformers_config, load_in_8bit=True, llm_int8_threshold=threshold
+        ),
+    )
+
+
+def _four_bits(recipe: Recipe) -> Calls:
+    (kind, double, storage), dtype = FOUR_BITS[recipe.name], getattr(torch, recipe.dtype)
+    form: dict[str, Any] = {"quant_type": kind, "compress_statistics": double}
+    layer = {"kind": "Linear4bit", **form, "compute_dtype": dtype}
+    after_shard = partial(replace_weights, **form)
+    if storage != "uint8":  # that call has no other
+        layer["quant_storage"] = getattr(torch, storage)
+        after_shard = partial(swap_sharded_linears, **layer, dtype=dtype)
+    config = partial(
+        transformers_config,
+        load_in_4bit=True,
+        bnb_4bit_compute_dtype=recipe.dtype,
+        bnb_4bit_quant_type=kind,
+        bnb_4bit_use_double_quant=double,
+        bnb_4bit_quant_storage=storage,
+    )
+    if recipe.fused_experts:  # transformers does the Linear layers
+        return Calls(replace_experts, quantization_config=config)
+    return Calls(
+        partial(swap_linears, **layer), after_shard=after_shard, quantization_config=config
+    )
+
+
+class Bitsandbytes(BuiltIn):
     name = "bitsandbytes"
     packages = modules = ("bitsandbytes",)
     recipes = (
@@ -79,56 +152,15 @@ class Bitsandbytes(Adapter):
             optimizer_state=True,
         ),
         Recipe("nf4_experts", weight="packed", fused_experts=True),
+        Recipe("nf4_embedding", weight="packed", dtype="bfloat16", embeddings=True),
     )
 
-    def quantize_before_shard(
-        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
-    ) -> nn.Module:
+    def calls(self, recipe: Recipe) -> Calls:
         if recipe.optimizer_state:
-            return model
-        if recipe.fused_experts and hasattr(model, "config"):  # transformers did the Linear layers
-            return _quantize_experts(model)
-        if isinstance(model, nn.Linear):
-            return _quantized(model, recipe)
-        for name, child in model.named_children():
-            setattr(model, name, self.quantize_before_shard(child, recipe, calibrate))
-        return model
-
-    def quantize_after_shard(
-        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
-    ) -> nn.Module:
-        from bitsandbytes.nn.parametrize import replace_parameter_4bit
-        from bitsandbytes.utils import replace_linear
-
-        if recipe.optimizer_state:
-            return model
-        kind, double, storage = FOUR_BITS.get(recipe.name, ("", False, ""))
-        if storage == "uint8":  # this call has no other
-            for layer in [layer for layer in model.modules() if isinstance(layer, nn.Linear)]:
-                replace_parameter_4bit(layer, "weight", compress_statistics=double, quant_type=kind)
-            return model
-        # Not `copy_weights`, which gives the new layer a float weight that it never quantizes.
-        state, device = model.state_dict(), next(model.parameters()).device
-        replace_linear(model, partial(_empty_layer, recipe))
-        model.load_state_dict(state)
-        return model.to(device)
-
-    def quantization_config(self, recipe: Recipe) -> Any:
-        if recipe.optimizer_state:
-            return None
-        from transformers import BitsAndBytesConfig
-
-        if recipe.name in THRESHOLDS:
-            threshold = THRESHOLDS[recipe.name]
-            return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=threshold)
-        kind, double, storage = FOUR_BITS[recipe.name]
-        return BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_compute_dtype=recipe.dtype,
-            bnb_4bit_quant_type=kind,
-            bnb_4bit_use_double_quant=double,
-            bnb_4bit_quant_storage=storage,
-        )
+            return Calls(adamw=adamw_8bit)
+        if recipe.embeddings:
+            return Calls(swap_embeddings)
+        return _eight_bits(recipe) if recipe.name in THRESHOLDS else _four_bits(recipe)
 
     def recipe_of(self, saved: Mapping[str, Any]) -> str | None:
         if saved.get("load_in_8bit"):
@@ -141,10 +173,3 @@ class Bitsandbytes(Adapter):
             saved.get("bnb_4bit_quant_storage", "uint8"),
         )
         return next((name for name, known in FOUR_BITS.items() if known == form), None)
-
-    def optimizer(self, kind: str, recipe: Recipe) -> Callable[..., Any]:
-        if recipe.optimizer_state and kind == "AdamW":
-            import bitsandbytes as bnb
-
-            return bnb.optim.AdamW8bit  # type: ignore[no-any-return]
-        return super().optimizer(kind, recipe)

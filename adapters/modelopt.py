@@ -1,16 +1,19 @@
 """NVIDIA Model Optimizer: `mtq.quantize` simulates a format, and `mtq.compress` stores it."""
+# mypy: no-warn-return-any
 
 import copy
 import fcntl
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from qfsdp_matrix import Adapter, Calibrate, Recipe
+from qfsdp_matrix.adapter import BuiltIn, Calls, Recipe
 
 CONFIGS = {
     "int8": "INT8_DEFAULT_CFG",
@@ -45,16 +48,46 @@ def _recipe(name: str) -> Recipe:
     )
 
 
-def _set_parallel_state(model: nn.Module) -> None:
-    """Name each tensor-parallel layer's groups. Otherwise modelopt takes every rank for data."""
+def quantize(model: nn.Module, calibrate: Any, preset: str) -> nn.Module:
+    import modelopt.torch.quantization as mtq
     from modelopt.torch.utils.distributed import ParallelState
 
-    for layer in model.modules():
-        weight = dict(layer.named_parameters(recurse=False)).get("weight")
-        mesh = getattr(weight, "device_mesh", None)
-        if mesh and "tp" in (mesh.mesh_dim_names or ()) and hasattr(layer, "parallel_state"):
-            data = mesh.get_group("dp") if mesh.ndim > 1 else -1
-            layer.parallel_state = ParallelState(data, mesh.get_group("tp"))
+    def forward_loop(converted: nn.Module) -> None:
+        # Name each tensor-parallel layer's groups. Otherwise modelopt takes every rank for data.
+        for layer in converted.modules():
+            weight = dict(layer.named_parameters(recurse=False)).get("weight")
+            mesh = getattr(weight, "device_mesh", None)
+            if mesh and "tp" in (mesh.mesh_dim_names or ()) and hasattr(layer, "parallel_state"):
+                data = mesh.get_group("dp") if mesh.ndim > 1 else -1
+                layer.parallel_state = ParallelState(data, mesh.get_group("tp"))
+        calibrate(converted)
+
+    return mtq.quantize(model, copy.deepcopy(getattr(mtq, preset)), forward_loop)
+
+
+def quantize_and_compress(model: nn.Module, calibrate: Any, preset: str) -> nn.Module:
+    from modelopt.torch.quantization import compress
+
+    compress(model := quantize(model, calibrate, preset))
+    return model
+
+
+def modelopt_state(model: nn.Module) -> Any:
+    import modelopt.torch.opt as mto
+
+    return mto.modelopt_state(model)
+
+
+def restore(model: nn.Module, structure: Any) -> nn.Module:
+    import modelopt.torch.opt as mto
+
+    return mto.restore_from_modelopt_state(model, structure)
+
+
+def _export(model: nn.Module, folder: Path) -> None:
+    from modelopt.torch.export import export_hf_checkpoint
+
+    export_hf_checkpoint(model, export_dir=folder)
 
 
 def _build_extensions() -> None:
@@ -79,7 +112,7 @@ def _build_extensions() -> None:
         extensions.get_cuda_ext_mx()
 
 
-class Modelopt(Adapter):
+class Modelopt(BuiltIn):
     name = "modelopt"
     packages = ("nvidia-modelopt",)
     modules = ("modelopt.torch.quantization",)
@@ -90,29 +123,14 @@ class Modelopt(Adapter):
         if device == "cuda":
             _build_extensions()
 
-    def quantize_before_shard(
-        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
-    ) -> nn.Module:
-        import modelopt.torch.quantization as mtq
+    def calls(self, recipe: Recipe) -> Calls:
+        call = quantize_and_compress if recipe.weight == "packed" else quantize
+        return Calls(
+            partial(call, preset=CONFIGS[recipe.name]),
+            calibrates=True,
+            structure=modelopt_state,
+            restore=restore,
+        )
 
-        def loop(converted: nn.Module) -> None:
-            _set_parallel_state(converted)
-            calibrate(converted)
-
-        model = mtq.quantize(model, copy.deepcopy(getattr(mtq, CONFIGS[recipe.name])), loop)
-        if recipe.weight == "packed":
-            mtq.compress(model)
-        return model
-
-    quantize_after_shard = quantize_before_shard
-
-    def structure(self, model: nn.Module, recipe: Recipe) -> Any:
-        import modelopt.torch.opt as mto
-
-        return mto.modelopt_state(model)
-
-    def restore(self, model: nn.Module, recipe: Recipe, structure: Any) -> nn.Module:
-        import modelopt.torch.opt as mto
-
-        restored: nn.Module = mto.restore_from_modelopt_state(model, structure)
-        return restored
+    def exporter(self, recipe: Recipe) -> Callable[[nn.Module, Path], None] | None:
+        return _export if recipe.trainable else None

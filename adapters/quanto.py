@@ -4,16 +4,17 @@ import fcntl
 import os
 import sysconfig
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from qfsdp_matrix import Adapter, Calibrate, Recipe
+from qfsdp_matrix.adapter import BuiltIn, Calls, Recipe
 
 
-def _build_extension(device: str) -> None:
+def build_extension(device: str) -> None:
     """4 bits need one. Left to the first forward, its build would look like a hang."""
     from optimum.quanto.library import extensions
 
@@ -26,7 +27,25 @@ def _build_extension(device: str) -> None:
         torch.ops.quanto.unpack(torch.zeros(2, dtype=torch.uint8, device=device), 4)
 
 
-class Quanto(Adapter):
+def quantize(model: nn.Module, weights: str) -> nn.Module:
+    from optimum import quanto
+
+    parent = nn.Sequential(model)  # a layer is swapped in its parent, so a lone Linear needs one
+    quanto.quantize(parent, weights=weights)
+    quanto.freeze(parent)
+    for layer in parent.modules():
+        if isinstance(layer, quanto.QModuleMixin):
+            layer.requires_grad_(False)  # as the layer that it replaces was
+    return parent[0]
+
+
+def transformers_config(weights: str) -> Any:
+    from transformers import QuantoConfig
+
+    return QuantoConfig(weights=weights)
+
+
+class Quanto(BuiltIn):
     name = "quanto"
     packages = ("optimum-quanto",)
     modules = ("optimum.quanto",)
@@ -36,26 +55,11 @@ class Quanto(Adapter):
     def preload(self, device: str) -> None:
         super().preload(device)
         with suppress(Exception):  # then the 4-bit cells meet the failure themselves
-            _build_extension(device)
+            build_extension(device)
 
-    def quantize_before_shard(
-        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
-    ) -> nn.Module:
-        from optimum import quanto
-
-        # quantize swaps a layer in its parent, so a lone Linear needs one.
-        parent = nn.Sequential(model)
-        quanto.quantize(parent, weights=f"q{recipe.name}")
-        quanto.freeze(parent)
-        # The new layers come out trainable, and the ones that they replace were frozen.
-        for layer in parent.modules():
-            if isinstance(layer, quanto.QModuleMixin):
-                layer.requires_grad_(False)
-        return parent[0]
-
-    quantize_after_shard = quantize_before_shard
-
-    def quantization_config(self, recipe: Recipe) -> Any:
-        from transformers import QuantoConfig
-
-        return QuantoConfig(weights=recipe.name)
+    def calls(self, recipe: Recipe) -> Calls:
+        return Calls(
+            partial(quantize, weights=f"q{recipe.name}"),
+            quantization_config=partial(transformers_config, weights=recipe.name),
+            build=build_extension if recipe.name == "int4" else None,
+        )

@@ -12,8 +12,9 @@ from .kit.checks import CHECKS, resume
 from .kit.cuda_copies import EMULATED
 from .kit.op_checks import OP_CHECKS
 from .kit.scenarios import MODEL
-from .profiles import scenarios_of
-from .repro.scripts import script, short_script, snippet
+from .profiles import dropped_from, scenarios_of
+from .repro.scripts import script
+from .repro.snippets import snippet
 from .scenarios import SCENARIOS
 from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
@@ -46,6 +47,8 @@ def _placement(names: Sequence[str]) -> Placement:
             return False
         if recipe.fused_experts and "fused_experts" not in names:
             return False
+        if recipe.embeddings and "transformer" not in names:
+            return False
         return all(
             part.only_fsdp in (None, case.fsdp)
             and part.only_order in (None, case.order)
@@ -62,9 +65,10 @@ def _placement(names: Sequence[str]) -> Placement:
         applies,
         cpu_collectives=any(part.cpu_collectives for part in parts),
         cpu_workaround="; ".join(workarounds),
+        left_out=tuple(check for part in parts for check in part.left_out),
     )
     if not accelerated:
-        return replace(placement, left_out=("export",))
+        return replace(placement, left_out=(*placement.left_out, "export"))
     modules = (
         f"{__package__}.stacks.{'trainer' if accelerate.TRAINER in names else 'accelerated'}",
         "transformers.models.llama.modeling_llama",
@@ -94,6 +98,7 @@ CATALOG = Suite(
     roles=Roles(control="control", scenario="base", cure="shardable", framework=accelerate.NAME),
     scenarios=tuple(SCENARIOS),
     profile=scenarios_of,
+    dropped=dropped_from,
     packages=dict.fromkeys((accelerate.NAME, accelerate.TRAINER), accelerate.PACKAGES),
     placement=_placement,
     checks=CHECKS,
@@ -101,7 +106,6 @@ CATALOG = Suite(
     trial=KitTrial,
     whose_on_any_machine=_whose_on_any_machine,
     script=script,
-    short_script=short_script,
     snippet=snippet,
     smoke_check="backward",
     warm_up_checks=("optimizer", "memory", "checkpoint"),

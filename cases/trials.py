@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from qfsdp_matrix import Adapter, Recipe
+from qfsdp_matrix.adapter import Adapter, BuiltIn, Recipe
 from qfsdp_matrix.suite import UNSHARDED, Announce, Case, Job, Outcome, SubjectError
 
 from . import scenarios
@@ -44,7 +44,7 @@ class KitTrial:
         file = self._shared_reference(self._checks[check])
         if file is None:
             self._expected[check] = run_reference(self._checks[check], self._setup, SubjectError)
-        elif self._rank == 0 and not file.exists():
+        elif self._rank == 2 * self._setup.stage and not file.exists():  # its stage's first
             file.parent.mkdir(exist_ok=True)
             draft = file.with_suffix(f".{os.getpid()}")
             torch.save(run_reference(self._checks[check], self._setup, SubjectError), draft)
@@ -67,6 +67,7 @@ class KitTrial:
                 return Outcome(status="untested", message="only an imitation of the policy raised")
             if verdict.status == "wrong" and not reference.failure:
                 error.earlier = _outcome(verdict)
+            error.metrics = verdict.metrics
             raise
 
     @property
@@ -80,7 +81,7 @@ class KitTrial:
         job, case = self._job, self._job.case
         fsdp = None if case.fsdp == UNSHARDED else case.fsdp
         # Without one, the two generations can share their references.
-        has_own_call = type(self._adapter).quantize_for_fsdp1 is not Adapter.quantize_for_fsdp1
+        has_own_call = _has_a_call_for_fsdp1(self._adapter, self._recipe)
         return Setup(
             self._adapter,
             self._recipe,
@@ -114,6 +115,13 @@ class KitTrial:
             reference_key(self._setup.for_reference(check.gradients), self._plain, case),
         )
         return self._job.references / hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+def _has_a_call_for_fsdp1(adapter: Adapter, recipe: Recipe) -> bool:
+    method = type(adapter).quantize_for_fsdp1
+    if isinstance(adapter, BuiltIn) and method is BuiltIn.quantize_for_fsdp1:
+        return adapter.calls(recipe).for_fsdp1 is not None
+    return method is not Adapter.quantize_for_fsdp1
 
 
 def reference_key(setup: Setup, plain: Setup, case: Case) -> dict[str, object]:

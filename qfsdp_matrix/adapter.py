@@ -6,6 +6,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ class Recipe:
 
     Once `quantization_config` has loaded the model, `quantize_before_shard` is called on it too.
     """
+    embeddings: bool = False
+    """It is for `nn.Embedding`, and runs only in the scenario `transformer`."""
 
 
 class Adapter(ABC):
@@ -115,6 +118,10 @@ class Adapter(ABC):
         """Ready a float model for a checkpoint, in place of quantizing it."""
         raise NotImplementedError("an adapter that has `structure` needs `restore`")
 
+    def exporter(self, recipe: Recipe) -> Callable[[nn.Module, Path], None] | None:
+        """The library's own call, if any, that writes a transformers model as safetensors."""
+        return None
+
     def after_step(self, model: nn.Module, recipe: Recipe) -> None:  # noqa: B027
         """What the library tells users to call after each step of the optimizer."""
 
@@ -124,3 +131,92 @@ class Adapter(ABC):
 
         optimizer: Callable[..., Any] = getattr(torch.optim, kind)
         return optimizer
+
+
+@dataclass(frozen=True)
+class Calls:
+    """A recipe's calls into its library. The matrix runs them, and scripts print their source.
+
+    Each is a top-level function that imports the library itself, or a `partial` of one.
+    """
+
+    quantize: Callable[..., nn.Module] | None = None
+    """Takes the model, and returns it. None leaves the weights as they are."""
+    _: KW_ONLY
+    calibrates: bool = False
+    """`quantize` also takes `calibrate`."""
+    after_shard: Callable[..., nn.Module] | None = None
+    for_fsdp1: Callable[..., nn.Module] | None = None
+    """These two replace `quantize` where the library has another call."""
+    quantization_config: Callable[[], Any] | None = None
+    sgd: Callable[..., Any] | None = None
+    adamw: Callable[..., Any] | None = None
+    after_step: Callable[[nn.Module], None] | None = None
+    structure: Callable[[nn.Module], Any] | None = None
+    restore: Callable[[nn.Module, Any], nn.Module] | None = None
+    build: Callable[[str], None] | None = None
+    """Compiles the library's kernels for a type of device. A script calls it before it forks."""
+    dequantize: str = "dequantize"
+    """The name of the weight's method."""
+
+    def quantizer(self, sharded: bool, for_fsdp1: bool) -> Callable[..., nn.Module] | None:
+        special = self.after_shard if sharded else self.for_fsdp1 if for_fsdp1 else None
+        return special or self.quantize
+
+
+class BuiltIn(Adapter):
+    """An adapter whose recipes are `Calls`, so that its cells can be written as scripts."""
+
+    @abstractmethod
+    def calls(self, recipe: Recipe) -> Calls: ...
+
+    def quantize_before_shard(
+        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
+    ) -> nn.Module:
+        return self._quantize(model, recipe, calibrate)
+
+    def quantize_after_shard(
+        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
+    ) -> nn.Module:
+        return self._quantize(model, recipe, calibrate, sharded=True)
+
+    def quantize_for_fsdp1(
+        self, model: nn.Module, recipe: Recipe, calibrate: Calibrate
+    ) -> nn.Module:
+        if self.calls(recipe).for_fsdp1:
+            return self._quantize(model, recipe, calibrate, for_fsdp1=True)
+        return self.quantize_before_shard(model, recipe, calibrate)
+
+    def quantization_config(self, recipe: Recipe) -> Any:
+        call = self.calls(recipe).quantization_config
+        return call() if call else None
+
+    def structure(self, model: nn.Module, recipe: Recipe) -> Any:
+        call = self.calls(recipe).structure
+        return call(model) if call else None
+
+    def restore(self, model: nn.Module, recipe: Recipe, structure: Any) -> nn.Module:
+        call = self.calls(recipe).restore
+        return call(model, structure) if call else super().restore(model, recipe, structure)
+
+    def after_step(self, model: nn.Module, recipe: Recipe) -> None:
+        if call := self.calls(recipe).after_step:
+            call(model)
+
+    def optimizer(self, kind: str, recipe: Recipe) -> Callable[..., Any]:
+        calls = self.calls(recipe)
+        return {"SGD": calls.sgd, "AdamW": calls.adamw}[kind] or super().optimizer(kind, recipe)
+
+    def _quantize(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        calibrate: Calibrate,
+        sharded: bool = False,
+        for_fsdp1: bool = False,
+    ) -> nn.Module:
+        calls = self.calls(recipe)
+        call = calls.quantizer(sharded, for_fsdp1)
+        if call is None:
+            return model
+        return call(model, calibrate) if calls.calibrates else call(model)

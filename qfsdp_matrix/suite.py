@@ -9,9 +9,18 @@ from qfsdp_matrix import locators
 from qfsdp_matrix.adapter import Adapter, Recipe
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.results.cells import Outcome, Roles
-from qfsdp_matrix.results.ids import UNSHARDED, Case
+from qfsdp_matrix.results.ids import GENERATIONS, ORDERS, UNSHARDED, Case
 
-__all__ = ["UNSHARDED", "Case", "Outcome", "Roles", "UsageError", "locators"]
+__all__ = [
+    "GENERATIONS",
+    "ORDERS",
+    "UNSHARDED",
+    "Case",
+    "Outcome",
+    "Roles",
+    "UsageError",
+    "locators",
+]
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,8 @@ class Needs(Protocol):
     """Checks whose wrong result, if they have one, is the cause of this check's."""
     bytes_per_parameter: tuple[int, int]
     """Roughly what a rank holds at its peak, with frozen and with trainable weights."""
+    version: int
+    """Goes up when the check asks more, so that the gate does not blame that on a backend."""
 
     def applies(self, recipe: Recipe, /) -> bool: ...
 
@@ -82,6 +93,8 @@ class SubjectError(Exception):
 
     earlier: Outcome | None = None
     """A wrong result that came before it, and outranks it."""
+    metrics: Mapping[str, Any] = {}
+    """What the check had recorded by then."""
 
 
 class Trial(Protocol):
@@ -93,6 +106,9 @@ class Trial(Protocol):
     def run(self, check: str) -> Outcome: ...
 
 
+Choice = tuple[str, str, str]
+"""An FSDP generation, an order and a check."""
+
 Announce = Callable[[str, bool], None]
 """Reports the stage that a rank enters, and whether every check of the case goes through it."""
 
@@ -103,11 +119,13 @@ class Suite:
     """Goes up when a model, an input or a figure changes, so that figures are not comparable."""
     roles: Roles
     scenarios: Sequence[str]
-    profile: Callable[[str, str], Mapping[str, Collection[str]]]
-    """A profile's scenarios for `BACKEND/RECIPE`, each with the checks that it leaves out.
+    profile: Callable[[str, str, Recipe], Mapping[str, Collection[Choice]]]
+    """A profile's scenarios for a backend's recipe, each with the cells that it runs there.
 
     Those of `any` are all that a pattern may match.
     """
+    dropped: Callable[[str, str, Recipe], Collection[str]]
+    """Takes the same. Patterns for the cells that the profile had in an earlier release."""
     packages: Mapping[str, tuple[str, ...]]
     """What each scenario needs, if it needs anything."""
     placement: Callable[[Sequence[str]], Placement]
@@ -116,10 +134,11 @@ class Suite:
     ops: Mapping[str, Needs]
     trial: Callable[[Job, int, Adapter, Recipe, Any, Announce], Trial]
     """Takes the job, the rank, the adapter, its recipe, the device and the way to report stages."""
-    script: Callable[[Case, str, Adapter, Recipe, int], str]
-    """A cell as a Python file that needs no harness. Takes its check and, last, the seed."""
-    short_script: Callable[[Case, str, Adapter, Recipe, int, Outcome | None], str | None]
-    """A shorter one, if the suite has one for the cell. It also takes the outcome, if known."""
+    script: Callable[[Case, str, Adapter, Recipe, int, Outcome | None], str | None]
+    """A cell as a short Python file that needs no harness, if the suite can write one.
+
+    It takes the check and, last, the seed and the cell's outcome, if that is known.
+    """
     snippet: Callable[[Case, Adapter, Recipe], str]
     """The lines that set a case up in a user's own program."""
     whose_on_any_machine: Callable[[Case, Outcome], str | None]

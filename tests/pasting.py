@@ -32,11 +32,7 @@ def _setup(case, adapter, rank):
 def _by_hand(setup, subject, code):
     if setup.sharding.order == "after":
         subject.dtype = setup.dtype
-    names = {
-        "model": subject.model,
-        "blocks": models.block_names(subject.model),
-        "rank": setup.process.rank,
-    }
+    names = {"model": subject.model, "blocks": models.block_names(subject.model)}
     names |= {"device": setup.process.device, "calibrate": subject.calibrate}
     torch.manual_seed(setup.seed)
     *alone, together = re.split("# Call init_process_group only here.*", code)
@@ -89,12 +85,13 @@ def _rank(case, adapter, code, rank, folder):
     real = _setup(case, adapter, rank)
 
     def as_peft_starts(model):
-        real.after_loading(model)
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.data.zero_()
 
-    unsharded = replace(real, after_loading=as_peft_starts) if real.load else real
+    unsharded = (
+        replace(real, after_loading=(*real.after_loading, as_peft_starts)) if real.load else real
+    )
     expected = forward.expect(unsharded.for_reference(gradients=False))
     paste = _with_accelerate if real.load else _by_hand
     # The kit builds the float model, and all the rest is the snippet's doing.
@@ -105,10 +102,10 @@ def _rank(case, adapter, code, rank, folder):
         real,
         adapter=idle,
         load=real.load and (lambda model, quantize, seed: model),
-        after_loading=lambda model: None,
+        after_loading=(),
         rounding=building.rounding(real),
     ).with_sharding(
-        after_quantizing=lambda model: None,
+        after_quantizing=(),
         after_sharding=(),
         rank0_load=False,
         shard=lambda _, subject: paste(real, subject, code),

@@ -1,11 +1,11 @@
-"""Writes a run's code afresh and runs it: every finding's script, a passing cell's for each check
-and each scenario, and every snippet. It exits 1 if one disagrees with its cell.
+"""Writes a run's code afresh and runs it: every finding's script, each kind of script on a cell
+that passes, and every snippet. It exits 1 if one disagrees with its cell, or if a finding that
+shows in plain torch has no short script.
 """
 
 import argparse
 import json
 import os
-import random
 import re
 import subprocess
 import sys
@@ -15,42 +15,62 @@ import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from qfsdp_cases.repro.scripts import COMPARED
 from qfsdp_cases.stacks.accelerate_scenario import framework
+from qfsdp_matrix import locators
 from qfsdp_matrix.analysis.findings import findings
 from qfsdp_matrix.commands.generated_code import add_code
+from qfsdp_matrix.planning import plugins
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results import files, ids
 from qfsdp_matrix.results.cells import RED
 from qfsdp_matrix.results.signatures import normalize
 
+FORKED, SCRIPTS_IN_A_JOB = "forked_scripts.py", 30
 QUIET = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def run_script(text, cell_id):
-    """Where this package cannot be imported, unless the cell is about its libraries.
+def _python(backend, folder, *arguments):
+    """Where this package cannot be imported, unless it is the backend's library.
 
     -S hides an editable install. The others keep their paths, or they would compile again.
     """
     installed = [entry for entry in sys.path if entry.endswith("-packages")]
     programs = [sysconfig.get_path("scripts"), os.environ["PATH"]]
     places = {"PYTHONPATH": os.pathsep.join(installed), "PATH": os.pathsep.join(programs)}
-    case = ids.parse(cell_id)[0]
-    ours = case.backend == "native" or "shardable" in case.scenarios
+    return subprocess.run(
+        [sys.executable, *([] if backend == "native" else ["-S"]), *arguments],
+        cwd=folder,
+        env=os.environ | places | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+
+
+def run_script(text, cell_id):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "script.py").write_text(text)
-        return subprocess.run(
-            [sys.executable, *["-S"] * (not ours), "script.py"],
-            cwd=folder,
-            env=os.environ | places | {"CUDA_VISIBLE_DEVICES": ""},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
+        return _python(cell_id.partition("/")[0], folder, "script.py")
+
+
+def run_scripts(backend, texts):
+    """As `run_script` for each, but with one import of torch and the library for all."""
+    modules = locators.load(plugins.installed()[backend].locator).modules[:1]
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{number}.py") for number in range(len(texts))]
+        for path, text in zip(paths, texts, strict=True):
+            path.write_text(text)
+        done = _python(backend, folder, Path(__file__).with_name(FORKED), folder, *modules)
+        assert done.returncode == 0, done.stdout
+        for path in paths:
+            status = int(path.with_suffix(".status").read_text())
+            log = path.with_suffix(".log").read_text(errors="replace")
+            yield subprocess.CompletedProcess(path, status, log)
 
 
 def hides_this_package():
@@ -66,12 +86,14 @@ def disagreement(cell, done):
         # A short script's model is of another class.
         message, stdout = (re.sub(r"for FSDP\w+", "for", t) for t in (cell.message, done.stdout))
         sign = {
-            "wrong": message.partition(": ")[0],
+            "wrong": f"actual: AssertionError: {message.partition(': ')[0]}",
             "error": normalize(message.partition(": ")[2] or message, 50),
             "crash": "SIG",
             "hang": "Timeout (",
         }[cell.status]
         said = "\n".join(normalize(line, 2000) for line in stdout.splitlines())
+        if cell.metrics.get("missing"):  # the script meets only the first thing that is missing
+            sign = "\nactual: "
         agrees = done.returncode == 1 and (sign in said or sign in stdout)
     ending = done.stdout[-1500:]
     return (
@@ -96,8 +118,6 @@ def serve():
     import torch._dynamo  # noqa: F401  (FSDP imports it on first use, once in every rank)
 
     import pasting
-    from qfsdp_matrix import locators
-    from qfsdp_matrix.planning import plugins
 
     backend, snippets = json.load(sys.stdin)
     adapter = locators.load(plugins.installed()[backend].locator)()
@@ -112,23 +132,44 @@ def serve():
     )
 
 
-def passing_sample(results):
-    """A passing cell of each check, op and scenario, and of each short script of each backend."""
-    sample = {}
-    for cell in sorted(results.cells, key=lambda cell: cell.backend == "control"):
-        if cell.status == "pass":
-            is_short = cell.scenario == "base" and cell.check in COMPARED
-            for kind in (cell.check, cell.scenario, is_short and (cell.backend, cell.check)):
-                sample.setdefault(kind, cell)
-    return list({cell.id: cell for cell in sample.values()}.values())
+def in_plain_torch(results):
+    """The simplest cell of each red finding that needs no other package than its library."""
+    for cell in (finding.example for finding in findings(results)):
+        needs_more = framework(cell.case.scenarios) or "shardable" in cell.case.scenarios
+        if cell.status in RED and not needs_more:
+            yield cell
 
 
-def _scripts(results, matrix, passes):
-    red = [f.scripted(results) for f in findings(results) if f.example.status in RED]
-    green = [cell for cell in results.cells if cell.status == "pass"]
-    more = random.Random(0).sample(green, min(passes, len(green)))
-    for cell in (*red, *passing_sample(results), *more):
+def scripts(results, matrix):
+    """Each with the cell that it must agree with.
+
+    A script that always failed would agree with every red cell. So each kind is also written for
+    the nearest cell that passes.
+    """
+
+    def asked_of(cell):
+        claims = results.run.recipes[f"{cell.backend}/{cell.recipe}"]
+        return cell.check, cell.scenario, claims.quantizes, claims.saves_memory
+
+    passing, versions = defaultdict(list), matrix.check_versions()
+    for cell in results.cells:
+        is_current = results.run.checks.get(cell.check) == versions.get(cell.check)
+        if cell.status == "pass" and is_current:
+            passing[asked_of(cell)].append(cell)
+    kinds = {}
+    for cell in in_plain_torch(results):
         yield cell, matrix.script(cell.case, cell.check, cell)
+        is_wrong = cell.status == "wrong"
+        how = (cell.message.partition(": ")[0], cell.scenario) if is_wrong else cell.stage
+        kinds.setdefault((cell.check, how), cell)
+    for red in kinds.values():
+        others = sorted(passing[asked_of(red)], key=partial(_differences, red))
+        written = ((cell, matrix.script(cell.case, cell.check, red)) for cell in others)
+        yield from islice((pair for pair in written if pair[1]), 1)
+
+
+def _differences(one, other):
+    return [getattr(one, axis) != getattr(other, axis) for axis in ("fsdp", "order", "backend")]
 
 
 def _stamped(name, code):
@@ -136,19 +177,25 @@ def _stamped(name, code):
     return f"{name}#{zlib.crc32(code.encode()):x}"
 
 
-def _jobs(results, matrix, passes, wanted):
+def _jobs(results, matrix, wanted):
     """Each returns some stamped names, with what is wrong with each."""
 
-    def script(cell, text):
-        return {_stamped(cell.id, text): disagreement(cell, run_script(text, cell.id))}
+    def some_scripts(backend, own):
+        runs = zip(own, run_scripts(backend, [text for _, text in own]), strict=True)
+        return {_stamped(cell.id, text): disagreement(cell, done) for (cell, text), done in runs}
 
     def snippets(backend, own):
         return {_stamped(c, own[c]): said for c, said in snippet_problems(backend, own).items()}
 
-    scripts = _scripts(results, matrix, passes)
-    for cell, text in sorted(scripts, key=lambda pair: pair[0].status != "hang"):
-        if wanted(_stamped(cell.id, text)):
-            yield partial(script, cell, text)
+    by_backend = defaultdict(list)
+    for cell, text in scripts(results, matrix):
+        if text is None:
+            yield partial(dict, {cell.id: "it has no short script"})
+        elif wanted(_stamped(cell.id, text)):
+            by_backend[cell.backend].append((cell, text))
+    for backend, own in by_backend.items():
+        for start in range(0, len(own), SCRIPTS_IN_A_JOB):
+            yield partial(some_scripts, backend, own[start : start + SCRIPTS_IN_A_JOB])
     groups = defaultdict(dict)
     simplest_last = sorted(results.snippets, key=lambda case: "/base/" in case)
     written = {matrix.snippet(ids.parse(f"{case}/forward")[0]): case for case in simplest_last}
@@ -162,7 +209,6 @@ def _jobs(results, matrix, passes, wanted):
 def main():
     parser = argparse.ArgumentParser("nox -s code --", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=Path("reports/full.json"))
-    parser.add_argument("--passes", type=int, default=0, help="more passing cells, at random")
     parser.add_argument("--write", action="store_true", help="store the code, and run none")
     parser.add_argument("--split", metavar="K/N", default="1/1")
     parser.add_argument("--resume", action="store_true", help="skip what has agreed")
@@ -188,7 +234,7 @@ def main():
     if not hides_this_package():
         parser.error("the scripts could import this package: install it with pip's -e")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = list(_jobs(results, matrix, args.passes, wanted))
+        jobs = list(_jobs(results, matrix, wanted))
         for future in as_completed(map(pool.submit, jobs)):
             for name, problem in future.result().items():
                 print(f"DISAGREES {name}\n{problem}\n" if problem else f"agrees {name}", flush=True)

@@ -93,7 +93,7 @@ def test_from_the_matrix_to_a_bug_report(page, url):
     text = copied(page, "Copy a bug report")
     for part in (
         f"### {LOST}",
-        f"repro {LOST}",
+        "It shows the same fault in bitsandbytes/",
         "bitsandbytes 0.50.2",
         "**Expected:**",
         "**Actual:** wrong",
@@ -283,7 +283,7 @@ def test_adapters_that_do_not_load_are_listed_with_whose_fault_it_is(page, url):
         expect(page.locator("#silent .card").first).to_contain_text(text)
 
 
-def test_a_bug_report_has_a_script_only_if_that_is_for_the_open_cell(page, url):
+def test_a_bug_report_has_its_findings_script(page, url):
     cell, script = next(iter(recorded("full.json").scripts.items()))
     page.goto(f"{url}#{cell}")
     text = copied(page, "Copy a bug report")

@@ -34,7 +34,7 @@ FAULTS = [
     ("toy/split_flips_a_bit/op/split", "must keep the bits", "clone"),
     ("toy/to_dequantizes/op/to", "drops the quantized type", "split"),
     ("toy/chunk_is_wrong_then_raises/op/chunk", "must keep the bits", "detach"),
-    ("toy/drops_a_copy/op/fsdp2_dispatch", "after aten.copy_", "split"),
+    ("toy/drops_a_copy/op/fsdp2_dispatch", "differs from the reference", "split"),
     ("toy/drops_its_scale/op/clone", "must keep the bits", "is_pinned"),
     (hidden("caches_its_scale", "resume"), "goes another way", "checkpoint"),
     (hidden("draws_unsaved_state", "resume"), "goes another way", "state_dict"),
@@ -69,6 +69,7 @@ SOUND = (
 PLATFORM = "toy/{}/fsdp1/before/tensor_parallel/w4/backward"
 OTHERS = (
     "toy/lacks_ops/op/fsdp2_dispatch",
+    "toy/lacks_hooks/op/fsdp2_dispatch",
     toy("own_scales", "backward"),
     toy("own_scales", setup="fsdp1/before/base"),
     toy("own_scales", "state_dict", "fsdp2/before/recompute"),
@@ -129,6 +130,8 @@ def test_a_maintainer_gets_every_missing_op_at_once(cells):
     assert cell.status == "error"
     assert cell.metrics["missing"] == ["aten.as_strided.default", "aten.split.Tensor"]
     assert "aten.new_zeros.default" in cell.metrics["needed"]
+    missing = cells["toy/lacks_hooks/op/fsdp2_dispatch"].metrics["missing"]
+    assert missing == ["add_safe_globals", "fsdp_post_all_gather", "fsdp_pre_all_gather"]
 
 
 def test_memory_and_error_are_recorded_against_float(cells):

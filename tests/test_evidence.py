@@ -8,7 +8,7 @@ import pytest
 
 from qfsdp_cases.kit import tensors
 from qfsdp_cases.stages import Stages
-from qfsdp_matrix import Unsupported
+from qfsdp_matrix import Adapter, Unsupported
 from qfsdp_matrix.results.cells import Outcome
 from qfsdp_matrix.results.signatures import normalize
 from qfsdp_matrix.runner import evidence
@@ -39,6 +39,28 @@ def raised_in(package, error):
 def test_only_a_deliberate_refusal_to_shard_is_unsupported(package, error, status):
     outcome = raised_in(package, error)
     assert (outcome.status, outcome.frame) == (status, f"{package}/layer.py:<module>")
+
+
+@pytest.mark.parametrize(
+    ("line", "fits"),
+    [
+        ("import json.gone", False),
+        ("from json import gone", False),
+        ("json.gone", False),
+        ("json.JSONDecoder(gone=1)", False),
+        ("import no_such_library", True),
+        ("json.loads('{')", True),
+        ("json.JSONDecoder().gone", True),
+    ],
+)
+def test_only_an_adapters_own_lookup_is_a_misfit(line, fits):
+    names = {"__name__": "mine", "Adapter": Adapter}
+    source = f"import json\nclass Mine(Adapter): pass\ndef call(): {line}\ncall()"
+    for code, expected in ((source, not fits), (source.replace("(Adapter)", ""), False)):
+        with pytest.raises(Exception) as raised:
+            exec(compile(code, "/env/site-packages/mine.py", "exec"), dict(names))
+        outcome = evidence.from_exception(raised.value)
+        assert (outcome.is_misfit, outcome.status == "error") == (expected, not expected)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,19 @@
 """The gate and its waivers."""
 
 import json
+from fnmatch import fnmatchcase
 
 import pytest
 
-from product import ROOT, made_up
+from product import ROOT, made_up, recorded
 from qfsdp_matrix.analysis.gate import as_test
-from qfsdp_matrix.results.cells import Cell, Environment, Results
+from qfsdp_matrix.planning.matrix import Matrix
+from qfsdp_matrix.planning.plan import cell_ids
+from qfsdp_matrix.planning.settings import Selection
+from qfsdp_matrix.results.cells import MISFIT, OUT_OF_MEMORY, Cell, Environment, Results
 
 A, B = "torchao/nf4/op/split", "bitsandbytes/nf4/op/split"
+SHARDED = "torchao/nf4/fsdp1/before/base/w2/forward"
 WAIVER = '[[waiver]]\nid = "torchao/*"\nstatuses = ["error"]\nreason = "fix on its way"\n'
 
 
@@ -59,6 +64,90 @@ def passing(**metrics):
     return {"status": "pass", "metrics": metrics}
 
 
+@pytest.mark.parametrize(
+    ("stage", "message", "code"),
+    [
+        ("forward", "gloo cannot carry torch.float8_e4m3fn", 0),
+        ("shard", "the float control fails the same way", 0),
+        ("quantize", "gloo cannot carry torch.float8_e4m3fn", 1),
+        ("forward", OUT_OF_MEMORY, 1),
+        (None, "torchao is not installed", 1),
+    ],
+)
+def test_a_failure_may_become_untested_only_by_running_as_far(gate, stage, message, code):
+    new = {"status": "untested", "stage": stage, "message": message}
+    gate({SHARDED: {"status": "error", "stage": "shard"}}, {SHARDED: new}, code=code)
+    gate({SHARDED: "pass"}, {SHARDED: new}, code=1)
+
+
+@pytest.mark.parametrize("other", ["pass", "error", None])
+def test_an_adapter_that_does_not_fit_cannot_be_judged(gate, other):
+    misfit = {"status": "untested", "message": f"{MISFIT}: ImportError", "frame": "mine.py:nf4"}
+    sides = {A: other or misfit, B: "pass"}, {A: misfit, B: "pass"}
+    for pair in (sides, sides[::-1]):
+        printed = gate(*pair, code=2)
+        assert ("in: mine.py:nf4" in printed, "Regressions" in printed) == (True, False)
+    gate(*sides, waivers=WAIVER.replace('"error"', '"untested"'), code=0)
+
+
+def test_a_red_op_cell_does_not_hide_a_call_that_breaks(gate):
+    def failing(*calls):
+        return {A: {"status": "error", "metrics": {"failing_calls": calls, "needed_by": "saving"}}}
+
+    printed = gate(failing("a"), failing("a", "b"), code=1)
+    assert "no longer works: b\n    needed by: saving; see docs/tensor-subclass.md" in printed
+    gate(failing("a", "b"), failing("b"), code=0)
+    gate({A: "error"}, failing("a"), code=0)
+
+
+def test_only_cells_that_the_profile_dropped_may_be_missing(cli, tmp_path):
+    def side(name, cells, **run):
+        return made_up(tmp_path / name, dict.fromkeys(cells, "pass"), run={"profile": "pr"} | run)
+
+    new = side("new.json", [A], dropped=["torchao/nf4/fsdp1/*"])
+    assert f"pass -> dropped: {SHARDED}" in cli("gate", side("old.json", [A, SHARDED]), new)
+    cli("gate", side("old.json", [A, SHARDED, B]), new, code=1)
+    cli("gate", side("old.json", [A, SHARDED], profile="default"), new, code=1)
+    cli("gate", side("old.json", [A, SHARDED], dropped=["torchao/nf4/fsdp1/*"]), new, code=1)
+    assert "none was" in cli("gate", side("old.json", [A, SHARDED]), new, "--only", SHARDED, code=2)
+
+
+def test_pr_declares_what_it_dropped_and_nothing_else():
+    matrix = Matrix(Selection(profile="pr"))
+    kept, dropped = set(cell_ids(matrix.plan)), matrix.dropped()
+    baseline = recorded("baseline.json")
+    for cell in baseline.cells:
+        if cell.scenario == "base" and cell.check in ("forward", "backward", "state_dict"):
+            is_dropped = any(fnmatchcase(cell.id, pattern) for pattern in dropped)
+            assert is_dropped != (cell.id in kept), cell.id
+
+
+def test_a_stricter_check_is_not_the_backends_regression(gate):
+    newer = {"checks": {"split": 2}}
+    old, new = {A: "pass"}, {A: {"status": "error", "stage": "split"}}
+    assert "another version of their check" in gate(old, new, run=newer, code=0)
+    gate(old, new, code=1)
+    gate(old, {A: {"status": "error", "stage": "reference"}}, run=newer, code=1)
+
+
+def test_the_comment_says_what_was_compared_and_folds_the_rest(gate):
+    other = "torchao/nf4/op/to"
+    old = {A: "pass", B: "untested", other: {"status": "error", "message": "KeyError: x"}}
+    new = old | {A: {"status": "error", "frame": "torchao/utils.py:split"}, other: "error"}
+    printed = gate(old, new, "--format=markdown", "--commits", "abc123", "def456", code=1)
+    shown, *folded = printed.split("<details>")
+    for part in ("`abc123`, head `def456`", "1 red already, and 1 untested", "utils.py:split`"):
+        assert part in shown
+    assert other not in shown
+    assert (other in folded[0], A in folded[1]) == (True, True)
+
+
+def test_a_comment_of_very_many_cells_fits_github(gate):
+    ids = [f"torchao/r{n}/op/split" for n in range(3000)]
+    sides = (dict.fromkeys(ids, status) for status in ("pass", "error"))
+    assert 60_000 < len(gate(*sides, "--format=markdown", code=1)) < 65_536
+
+
 def test_strict_fails_on_a_new_cell_that_is_wrong(gate):
     assert "New cells (1)" in gate({A: "pass"}, {A: "pass", B: "wrong"}, code=0)
     assert B in gate({A: "pass"}, {A: "pass", B: "wrong"}, "--strict", code=1)
@@ -69,6 +158,7 @@ def test_strict_fails_on_a_new_cell_that_is_wrong(gate):
     [
         ("quantization_error", 0.009, 0.0091, 1.4),
         ("bytes_per_rank", 100_000, 100_400, 300_000),
+        ("bytes_gathered", 100_000, 100_400, 340_000),
         ("quantized_fraction", 0.998, 1.0, 0.8),
     ],
 )
@@ -211,7 +301,8 @@ def test_markdown_is_short_and_keeps_messages_inert(gate):
     messages = (f"`<img src=x> @all {'z' * n}\n# heading" for n in range(500))
     new = {i: {"status": "error", "message": m} for i, m in zip(ids, messages, strict=True)}
     printed = gate(dict.fromkeys(ids, "pass"), new, "--format", "markdown", code=1)
-    assert len(printed) < 10_000
+    assert len(printed.partition("<details>")[0]) < 10_000
+    assert all(f"`{cell_id}`" in printed for cell_id in ids)
     assert "now: `` `<img src=x> @all" in printed
     assert "\n# heading" not in printed
 

@@ -154,8 +154,8 @@ def test_pasted_lines_run_and_ones_that_quantize_nothing_are_caught():
     good, bad = (case("qlora", f"fsdp{n}/before/shardable", "bitsandbytes") for n in (2, 1))
     matrix = Matrix(Selection())
     snippets = {name: matrix.snippet(ids.parse(f"{name}/forward")[0]) for name in (good, bad)}
-    lines = snippets[bad].split("\n")
-    spoilt = "\n".join(line for line in lines if not re.search("prepare_|set_submodule", line))
+    lines = snippets[bad].replace("isinstance(model, nn.Linear)", "False").split("\n")
+    spoilt = "\n".join(line for line in lines if "prepare_" not in line)
     problems = snippet_problems("bitsandbytes", {good: snippets[good], bad: spoilt})
     assert problems[good] == ""
     assert "not quantized" in problems[bad]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 
 import on_ranks
 from product import run
@@ -15,6 +16,7 @@ from qfsdp_adapters.control import Control
 from qfsdp_cases import scenarios
 from qfsdp_cases.kit import building, tensors, weights
 from qfsdp_cases.kit.setups import Process, Setup, Sharding
+from qfsdp_cases.kit.subjects import free_root
 from qfsdp_cases.stacks import accelerate_scenario
 from qfsdp_matrix import Recipe, native
 from qfsdp_matrix.shardable.core.layer import layers_of
@@ -95,6 +97,20 @@ def loads_from_rank0(seen):
     return started[0] != started[1] and ended == pytest.approx(started[0])
 
 
+def shards_within_a_pair(seen):
+    pairs = everyones(float(seen.subject.parameters()["head.weight"].full_tensor().detach().sum()))
+    return pairs[0] == pairs[1] != pairs[2] == pairs[3]
+
+
+def stays_gathered(seen):
+    calls = len(seen.calls)
+    seen.subject.output(seen.source, 1)
+    del seen.calls[calls:]  # other cases count them
+    stays = not any(isinstance(p, DTensor) for p in seen.units[1].parameters())
+    free_root(seen.model)
+    return stays
+
+
 EFFECTS = {
     "same_data": lambda s: len(set(everyones(float(s.subject.input(s.source, 0).sum())))) == 1,
     "single_unit": lambda s: len(s.units) == 1,
@@ -114,6 +130,9 @@ EFFECTS = {
     "compile": lambda s: any(compiling for *_, compiling in s.calls),
     "flat_params": lambda s: all(n.endswith("_flat_param") for n in s.subject.parameters()),
     "hsdp": replicates,
+    "sub_mesh": shards_within_a_pair,
+    "no_reshard": stays_gathered,
+    "ignored": lambda s: not isinstance(s.subject.parameters()["head.base.weight"], DTensor),
     "shardable": lambda s: all(type(p) is torch.Tensor for p in s.shards) and layers_of(s.model),
     "tensor_parallel": lambda s: [c[1][-1] for c in s.calls if c[0] == "down"] == [128],
 }
@@ -134,7 +153,7 @@ def seen_in_base(fsdp, frozen):
 
 def takes_effect(combination, fsdp, folder):
     names = combination.split("+")
-    frozen = "shardable" in names
+    frozen = "shardable" in names or "ignored" in names
     changed, base = Seen(names, fsdp, frozen), seen_in_base(fsdp, frozen)
     for name in names:
         assert EFFECTS[name](changed), f"{name} has no effect"

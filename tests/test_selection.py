@@ -20,7 +20,7 @@ def test_profiles_nest(listed):
     smoke, default, full = (set(listed("--profile", p)) for p in ("smoke", "default", "full"))
     assert smoke < default < full
     assert len({tuple(i.split("/")[:2]) for i in smoke}) == 5
-    assert len({tuple(i.split("/")[:2]) for i in default}) == 48
+    assert len({tuple(i.split("/")[:2]) for i in default}) == 54
 
 
 def test_quick_is_a_small_part_that_shows_a_fault_and_its_cure(listed):
@@ -154,7 +154,7 @@ def test_checks_that_full_leaves_out_of_a_case_run_when_it_is_named(cli):
 
 def test_a_pull_request_shows_every_change_that_the_sweep_has_recorded(listed):
     chosen = set(listed("--profile", "pr"))
-    assert chosen < set(listed())
+    assert {i for i in chosen if "/base/" in i} < set(listed())
     oldest_first = "sweep/oldest", "sweep/older", "full", "sweep/torch-2.15", "sweep/torch-2.16"
     runs = [{c.id: c.status for c in recorded(f"{name}.json").cells} for name in oldest_first]
     for old, new in pairwise(runs):

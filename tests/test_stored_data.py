@@ -1,5 +1,6 @@
 """Results keep opening; records, journals and merges lose nothing."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -37,7 +38,11 @@ def test_every_recorded_file_opens():
 
 def test_a_record_is_the_same_when_it_is_recorded_again(cli, tmp_path):
     cli("report", ROOT / "reports/baseline.json", "--format", "record", "--out", tmp_path)
-    assert (tmp_path / "record.json").read_text() == (ROOT / "reports/baseline.json").read_text()
+    both = tmp_path / "record.json", ROOT / "reports/baseline.json"
+    assert files.load(both[0]) == files.load(both[1])
+    # `run` gains the defaults of any fields that are newer than the file.
+    again, first = (re.sub(r'\n"run": .*', "", file.read_text()) for file in both)
+    assert again == first
 
 
 def test_a_record_keeps_code_whole(tmp_path):

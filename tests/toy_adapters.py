@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfsdp_matrix import Adapter, Recipe, Unsupported
 
@@ -267,12 +267,12 @@ class Wrapped(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        flaw = (args[0][0] if isinstance(args[0], list) else args[0]).flaw
+        flaw = next(t for t in tree_leaves(args) if isinstance(t, cls)).flaw
         name = op.overloadpacket.__name__
         if flaw == "lacks_ops" and name in ("split", "as_strided"):
             raise NotImplementedError(f"no {op}")
         result = op(*tree_map_only(cls, lambda t: t.inner, args), **kwargs or {})
-        if (flaw, name) == ("to_dequantizes", "_to_copy"):
+        if name in ("mm", "addmm") or (flaw, name) == ("to_dequantizes", "_to_copy"):
             return result
         if (flaw, name) == ("drops_a_copy", "copy_"):
             args[0].inner.zero_()
@@ -281,10 +281,29 @@ class Wrapped(torch.Tensor):
         return tree_map_only(torch.Tensor, lambda t: cls(t, flaw), result)
 
 
+class Gathered(Wrapped):
+    """With all else that FSDP2 needs."""
+
+    @staticmethod
+    def __tensor_unflatten__(parts, flaw, *_):
+        return Gathered(parts["inner"], flaw)
+
+    def fsdp_pre_all_gather(self, mesh):
+        return (self.inner,), None
+
+    def fsdp_post_all_gather(self, outputs, *_, out=None):
+        return None if out is not None else (Gathered(outputs[0], self.flaw), outputs)
+
+
+torch.serialization.add_safe_globals([Gathered])
+
+
 def wrapping(flaw):
     def recipe(model, calibrate):
-        model[0].weight = nn.Parameter(Wrapped(model[0].weight.detach(), flaw), False)
-        model[0].weight.scale = torch.tensor(2.0)
+        kind, [layer] = Wrapped if flaw == "lacks_hooks" else Gathered, layers(model)
+        rounded = (layer.weight.detach() * 256).round() / 256
+        layer.weight = nn.Parameter(kind(rounded, flaw), False)
+        layer.weight.scale = torch.tensor(2.0)
         return model
 
     recipe.__name__ = flaw
@@ -293,6 +312,7 @@ def wrapping(flaw):
 
 for flaw in (
     "lacks_ops",
+    "lacks_hooks",
     "to_dequantizes",
     "split_flips_a_bit",
     "chunk_is_wrong_then_raises",

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.checkpoint import state_dict as states
 
 from . import models, tensors
 from .data import derive_seed, seed_torch
@@ -47,7 +48,8 @@ def _load(
         subject.model = setup.load(subject.model, call if quantize else None, seed)
     elif quantize:
         subject.model = call(subject.model)
-    setup.after_loading(subject.model)
+    for step in setup.after_loading:
+        setup.run(step, model=subject.model)
 
 
 def float_model(setup: Setup) -> Subject:
@@ -134,8 +136,8 @@ def sharded(
     if loading and first and setup.process.rank == 0:
         subject.model = setup.process.loaded.pop()
     with setup.under_test("shard", standard):
-        if first:
-            setup.sharding.after_quantizing(subject.model)
+        for step in setup.sharding.after_quantizing if first else ():
+            setup.run(step, model=subject.model)
         if setup.sharding.shard:
             setup.sharding.shard(setup, subject)
         else:
@@ -143,7 +145,9 @@ def sharded(
         if setup.param_dtype:
             subject.dtype, subject.cast = setup.dtype, shapes
         for step in setup.sharding.after_sharding:
-            step(subject)
+            batch = subject.input(setup.source, "warm")
+            forward = partial(subject.call, batch.requires_grad_(batch.is_floating_point()))
+            setup.run(step, model=subject.model, forward=forward)
     if setup.sharding.order == "after" and quantize:
         with setup.under_test("quantize", standard):
             seed_torch(seed)
@@ -155,10 +159,14 @@ def sharded(
 def wrap_and_shard(setup: Setup, model: nn.Module, blocks: list[str], loading: bool) -> nn.Module:
     broadcast = loading and setup.sharding.fsdp != "fsdp1"
     state = model.state_dict() if broadcast and setup.process.rank == 0 else {}
-    for wrap in setup.sharding.before_sharding:
-        model = wrap(model, blocks, setup)
+    for step in setup.sharding.before_sharding:
+        model = setup.run(step, model=model, blocks=blocks)
     model = shard(setup, model, blocks, sync=loading)
     if broadcast:
-        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        set_model_state_dict(model, state, options=options)
+        load_from_rank0(model, state)
     return model
+
+
+def load_from_rank0(model: nn.Module, state: dict[str, Any]) -> None:
+    options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    states.set_model_state_dict(model, state, options=options)

@@ -24,3 +24,4 @@ class Check:
     grouped: bool = True
     applies: Callable[[Any], bool] = lambda recipe: True
     bytes_per_parameter: tuple[int, int] = (24, 36)
+    version: int = 1

@@ -1,20 +1,26 @@
-"""Records what this torch's FSDP2 dispatches to a weight, and tries all of it on a backend's.
+"""Records what this torch's FSDP2 and checkpoints ask of a weight, and asks it of a backend's.
 
-A traceback shows a maintainer only the first op that their tensor lacks.
+A traceback shows a maintainer only the first op that their tensor lacks. No result is judged here:
+a shard, or the flat view of one, need not make sense until FSDP2 has gathered it.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from . import torch_private
-from .models import HIDDEN, WIDTH
+from . import tensors, torch_private
+from .models import WIDTH
+from .ops import REAL_ROWS, saved_and_loaded
 from .torch_private import tree_leaves, tree_map_only
-from .verdict import Verdict, distance
+
+_SHAPE = (REAL_ROWS, WIDTH)
+_HOOKS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
 
 
 class Recorder(Tensor):
@@ -61,39 +67,51 @@ class _Holder(nn.Module):
         return x * 2
 
 
-def record(device: torch.device) -> list[tuple[Any, Any, Any, Any]]:
-    model = _Holder(Recorder(torch.zeros(HIDDEN, WIDTH, device=device)))
+def _record(device: torch.device, folder: Path) -> list[tuple[Any, Any, Any, Any]]:
+    model, whole = (_Holder(Recorder(torch.zeros(_SHAPE, device=device))) for _ in range(2))
     Recorder.calls = []
     fully_shard(model, mesh=init_device_mesh(device.type, (torch.distributed.get_world_size(),)))
     for _ in range(2):
         model(torch.ones(1, device=device, requires_grad=True)).backward()
     model.load_state_dict(model.state_dict())
+    model.state_dict()["weight"].full_tensor()
+    # Each way round, as between two world sizes: the loader cuts the target, or what it has read.
+    with torch.serialization.safe_globals([Recorder]):
+        for name, saved, loaded in (("shards", model, whole), ("whole", whole, model)):
+            writer = dcp.FileSystemWriter(folder / name, sync_files=False)
+            dcp.save(saved.state_dict(), storage_writer=writer)
+            dcp.load(loaded.state_dict(), checkpoint_id=folder / name)
     return Recorder.calls
 
 
-def try_fsdp2_ops(
-    make: Callable[[tuple[int, ...], int], Tensor],
-    values: Callable[[Tensor], Tensor | None],
-    device: torch.device,
-    verdict: Verdict,
-) -> None:
-    """Replay each call on the backend's tensors, and on plain ones that hold their values."""
+def _besides_ops(weight: Tensor) -> dict[str, bool]:
+    """What else is needed, and whether the weight has it."""
+    try:
+        saved_and_loaded(weight.detach())
+    except Exception:
+        loads = False
+    else:
+        loads = True
+    # Without the hooks, FSDP2 gathers a plain tensor of the weight's shape and dtype.
+    hooks = {name: hasattr(weight, name) for name in _HOOKS if tensors.is_wrapper(weight)}
+    return hooks | {"is_contiguous()": weight.is_contiguous(), "add_safe_globals": loads}
+
+
+def replay(
+    make: Callable[[tuple[int, ...]], Tensor], device: torch.device, folder: Path
+) -> tuple[list[str], list[str]]:
+    """All that is needed, and all of it that the weights from `make` lack."""
     twins: dict[int, Tensor] = {}
-    mirrors: dict[int, Tensor | None] = {}
 
     def twin(recorder: Recorder) -> Tensor:
         # Where the call that should have made it failed, a new weight stands in.
         if id(recorder) not in twins:
-            made = twins[id(recorder)] = make(tuple(recorder.shape), len(twins))
-            mirrors[id(recorder)] = values(made)
+            twins[id(recorder)] = make(tuple(recorder.shape))
         return twins[id(recorder)]
 
-    def mirror(recorder: Recorder) -> Tensor | None:
-        return mirrors[id(recorder)]
-
-    calls = record(device)
-    missing = set()
-    for op, args, kwargs, result in calls:
+    has = _besides_ops(make(_SHAPE))
+    for op, args, kwargs, result in _record(device, folder):
+        has.setdefault(str(op), True)
         inputs = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Recorder)]
         if any(t.ndim != 2 and id(t) not in twins for t in inputs):
             continue
@@ -102,49 +120,7 @@ def try_fsdp2_ops(
             with torch.no_grad():
                 replayed = tree_leaves(op(*theirs[0], **theirs[1]))
         except Exception:
-            missing.add(str(op))
-            continue
-        recorded = [id(leaf) for leaf in tree_leaves(result)]
-        twins |= dict(zip(recorded, replayed, strict=False))
-        mirrors |= {key: None for key in recorded if key not in mirrors}
-        if any(mirror(t) is None for t in inputs):
-            verdict.untested("the adapter has no `dequantize` for this weight to compare with")
-            continue
-        plain = tree_map_only(Recorder, mirror, (args, kwargs))
-        mirrors |= dict(zip(recorded, tree_leaves(op(*plain[0], **plain[1])), strict=True))
-        if len(replayed) != len(recorded):
-            verdict.wrong("an op gives another shape", f"{op} gives {len(replayed)} pieces")
-        # Every tensor so far, since a write into a view must reach its base.
-        for key in twins if torch_private.writes(op) else twins.keys() & recorded:
-            _compare_replayed(op, twins[key], mirrors[key], values, verdict)
-    needed = sorted({str(call[0]) for call in calls})
-    verdict.metrics |= {"needed": needed, "missing": sorted(missing)}
-    if missing:
-        verdict.error(
-            f"the weight fails on ops that FSDP2 dispatches: {', '.join(sorted(missing))}"
-        )
-
-
-def _compare_replayed(
-    op: Any,
-    made: Any,
-    wanted: Tensor | None,
-    values: Callable[[Tensor], Tensor | None],
-    verdict: Verdict,
-) -> None:
-    if not (isinstance(made, Tensor) and isinstance(wanted, Tensor)):
-        return
-    try:
-        got = values(made)
-    except Exception:  # some shards can be read only once they are gathered
-        got = None
-    if got is None:
-        verdict.untested(f"what {op} gives cannot be dequantized, to compare it")
-    elif got.shape != wanted.shape:
-        detail = f"{op} gives {list(got.shape)}, not {list(wanted.shape)}"
-        verdict.wrong("an op gives another shape", detail)
-    elif "empty" in str(op):
-        wanted.copy_(got)
-    elif not torch.equal(got.double(), wanted.double()):
-        detail = f"after {op}, a tensor is off by {distance(got, wanted):.2g} (relative L2)"
-        verdict.wrong("an op changes the values", detail)
+            has[str(op)] = False
+        else:
+            twins |= dict(zip(map(id, tree_leaves(result)), replayed, strict=False))
+    return sorted(has), sorted(name for name in has if not has[name])

@@ -1,4 +1,4 @@
-"""Runs a check's two halves, for a rank and for a script alike."""
+"""Runs a check's two halves."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple

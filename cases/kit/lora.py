@@ -1,4 +1,5 @@
 """Low-rank adapters, which give the training checks something to train on frozen weights."""
+# mypy: no-warn-return-any
 
 from typing import Any
 
@@ -8,13 +9,12 @@ from torch import Tensor, nn
 LORA_RANK = 4
 
 
+# It holds bare parameters, so that no library takes it for a layer to quantize. `b` is not the
+# customary zeros, which would make the gradient of `a` zero whatever happened.
 class LowRank(nn.Module):
-    """Holds bare parameters, so that no adapter takes it for a layer to quantize."""
-
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.a = nn.Parameter(torch.randn(LORA_RANK, inputs) * inputs**-0.5)
-        # Not the customary zeros, which would make the gradient of `a` zero whatever happened.
         self.b = nn.Parameter(torch.randn(outputs, LORA_RANK) * 0.1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -24,21 +24,17 @@ class LowRank(nn.Module):
 class Lora(nn.Module):
     def __init__(self, base: nn.Linear) -> None:
         super().__init__()
-        self.base = base
-        self.lora = LowRank(base.in_features, base.out_features)
+        self.base, self.lora = base, LowRank(base.in_features, base.out_features)
 
     @property
-    def weight(self) -> Any:
-        """Some models read their layers' dtype from here."""
+    def weight(self) -> Any:  # some models read their layers' dtype from here
         return self.base.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.base(x) + self.lora(x)
-        return output
+        return self.base(x) + self.lora(x)
 
 
 def add_lora(module: nn.Module) -> nn.Module:
-    """Put an adapter beside each Linear."""
     # An attention layer reads its Linear's weight and never calls the layer.
     if not isinstance(module, nn.Linear | nn.MultiheadAttention):
         for name, child in module.named_children():

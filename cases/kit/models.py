@@ -1,7 +1,10 @@
 """The suite's own models: small, but wide enough for every recipe's blocks and groups."""
+# mypy: no-warn-return-any
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,18 +26,14 @@ class Blueprint:
     """It is a user's, whose parameters may have any dtype, and whose output any form."""
 
 
-def features(width: int) -> Callable[[torch.Generator, int], Tensor]:
-    def sample(generator: torch.Generator, rank: int) -> Tensor:
-        # Outliers, as in a language model's activations, and others on each rank.
-        loud = torch.arange(width) % 5 == rank % 5
-        scales = torch.where(loud, 8.0 + rank % 3, 1)
-        return torch.randn(TOKENS, width, generator=generator) * scales
-
-    return sample
+def features(generator: torch.Generator, rank: int, width: int = WIDTH) -> Tensor:
+    """With outliers, as in a language model's activations, and others on each rank."""
+    scales = torch.where(torch.arange(width) % 5 == rank % 5, 8.0 + rank % 3, 1)
+    return torch.randn(TOKENS, width, generator=generator) * scales
 
 
-def tokens(vocabulary: int) -> Callable[[torch.Generator, int], Tensor]:
-    return lambda generator, rank: torch.randint(vocabulary, (2, TOKENS // 2), generator=generator)
+def tokens(generator: torch.Generator, rank: int, vocabulary: int = VOCABULARY) -> Tensor:
+    return torch.randint(vocabulary, (2, TOKENS // 2), generator=generator)
 
 
 def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
@@ -51,52 +50,42 @@ class FeedForward(nn.Module):
         self.up, self.down = linear(width, hidden), linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down(F.gelu(self.up(x)))
-        return output
+        return self.down(F.gelu(self.up(x)))
 
 
 class Stack(nn.Module):
-    """Residual blocks, which become nested units, then a norm and a head in the root unit."""
-
-    def __init__(
-        self,
-        blocks: list[nn.Module],
-        outputs: int = VOCABULARY,
-        embed: bool = False,
-        tie: bool = False,
-    ) -> None:
+    def __init__(self, block: Any = FeedForward, outputs: int = VOCABULARY, embed: bool = False):
         super().__init__()
+        blocks = [block(), block()]  # each is a unit, inside the root's
         self.embed = nn.Embedding(VOCABULARY, WIDTH) if embed else nn.Identity()
         self.blocks = nn.ModuleList(blocks)
-        self.norm = nn.LayerNorm(WIDTH)
-        self.head = linear(WIDTH, outputs)
-        if tie:
-            self.embed.weight = self.head.weight
-
-    def mix(self, x: Tensor) -> Tensor:
-        for block in self.blocks:
-            x = x + block(x)
-        return x
+        self.norm, self.head = nn.LayerNorm(WIDTH), linear(WIDTH, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.head(self.norm(self.mix(self.embed(x))))
-        return output
+        x = self.embed(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(self.norm(x))
+
+
+def tied() -> nn.Module:
+    model = Stack(embed=True)
+    model.embed.weight = model.head.weight
+    return model
 
 
 class Experts(Stack):
-    """Two experts. The sign of a token's first feature routes it, so rounding cannot."""
-
-    def mix(self, x: Tensor) -> Tensor:
-        mixed = x
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = x  # the sign of a token's first feature routes it, so rounding cannot
         for expert, chosen in zip(self.blocks, (x[:, 0] > 0, x[:, 0] <= 0), strict=True):
             rows = chosen.nonzero()[:, 0]
             mixed = mixed.index_add(0, rows, expert(x[rows]))
-        return mixed
+        return self.head(self.norm(mixed))
 
 
 def routed(generator: torch.Generator, rank: int) -> Tensor:
     """Half the tokens for each expert, except on rank 1, where the second expert gets none."""
-    x = features(WIDTH)(generator, rank)
+    x = features(generator, rank)
     x[:, 0] = 1.0
     if rank != 1:
         x[::2, 0] = -1.0
@@ -116,32 +105,25 @@ class DecoderLayer(nn.Module):
         heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         attended = self.out(heads.transpose(1, 2).flatten(2))
         hidden = self.mlp_norm(x + attended)
-        update: Tensor = attended + self.down(F.silu(self.gate_proj(hidden)) * self.up(hidden))
-        return update
+        return attended + self.down(F.silu(self.gate_proj(hidden)) * self.up(hidden))
 
 
-def _pair() -> list[nn.Module]:
-    return [FeedForward(), FeedForward()]
-
-
-_FEATURES, _TOKENS = features(WIDTH), tokens(VOCABULARY)
-
-BASE = Blueprint("base", lambda: Stack(_pair()), _FEATURES)
-SINGLE_LINEAR = Blueprint("single_linear", lambda: linear(WIDTH, HIDDEN), _FEATURES)
-ODD_DIMS = Blueprint("odd_dims", lambda: FeedForward(10, 20), features(10))
-ONE_ROW_HEAD = Blueprint("one_row_head", lambda: Stack(_pair(), outputs=1), _FEATURES)
-TIED = Blueprint("tied", lambda: Stack(_pair(), embed=True, tie=True), _TOKENS)
-EXPERTS = Blueprint("experts", lambda: Experts(_pair()), routed)
-DECODER = Blueprint("decoder", lambda: Stack([DecoderLayer(), DecoderLayer()], embed=True), _TOKENS)
+BASE = Blueprint("base", Stack, features)
+SINGLE_LINEAR = Blueprint("single_linear", partial(linear, WIDTH, HIDDEN), features)
+ODD_DIMS = Blueprint("odd_dims", partial(FeedForward, 10, 20), partial(features, width=10))
+ONE_ROW_HEAD = Blueprint("one_row_head", partial(Stack, outputs=1), features)
+TIED = Blueprint("tied", tied, tokens)
+EXPERTS = Blueprint("experts", Experts, routed)
+DECODER = Blueprint("decoder", partial(Stack, DecoderLayer, embed=True), tokens)
 # Tensor parallelism sums in another order. A quantizer after that sum would turn the last bit into
 # a whole step, so nothing follows it.
-ONE_BLOCK = Blueprint("one_block", FeedForward, _FEATURES)
+ONE_BLOCK = Blueprint("one_block", FeedForward, features)
 
 
 def uneven(ranks: int) -> Blueprint:
     """The head's rows do not divide by the ranks."""
     rows = VOCABULARY + (VOCABULARY % ranks == 0)
-    return Blueprint(f"head_of_{rows}", lambda: Stack(_pair(), rows), _FEATURES)
+    return Blueprint(f"head_of_{rows}", partial(Stack, outputs=rows), features)
 
 
 def block_names(model: nn.Module) -> list[str]:

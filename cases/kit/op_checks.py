@@ -1,5 +1,6 @@
 """The op cells as checks: each op on a recipe's weight, against the dequantized weight."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,13 +9,17 @@ from torch import Tensor, nn
 
 from . import dispatch, models, tensors, torch_private
 from .check import Check
+from .checks import CHECKS
 from .data import derive_seed
-from .ops import DISPATCH, OPS, Op
+from .models import linear
+from .ops import DISPATCH, OPS, Op, evaluate
 from .setups import Setup
 from .verdict import Verdict, distance, tolerance
 
-MATRIX = (models.HIDDEN, models.WIDTH)
-EXPERTS = (4, 64, models.WIDTH)
+_GUIDE = "docs/tensor-subclass.md, in qfsdp-matrix, says what each is for"
+_EXPERTS = (4, 64, models.WIDTH)
+# What a weight must pass on one layer, once it has every op that FSDP2 dispatches.
+_IN_USE = [CHECKS[name] for name in ("forward", "backward", "state_dict", "checkpoint")]
 
 
 class Sample(NamedTuple):
@@ -28,7 +33,7 @@ class Sample(NamedTuple):
 
 class Attempt(NamedTuple):
     text: str
-    call: Any
+    call: str
     w: Sample
     v: Sample
 
@@ -51,24 +56,29 @@ def _batch(setup: Setup, width: int) -> Tensor:
     return batch.to(setup.process.device, setup.float_dtype)
 
 
+def stored_weight(model: nn.Module) -> Tensor:
+    """The parameter itself: some layers compute `.weight` when it is read."""
+    stored = dict(model.named_parameters()) | dict(model.named_buffers())
+    return stored.get("0.weight", max(stored.values(), key=Tensor.numel))
+
+
+def one_layer(shape: tuple[int, ...], trainable: bool) -> nn.Module:
+    layer = linear(shape[-1], torch.Size(shape[:-1]).numel(), bias=False)
+    layer.weight = nn.Parameter(layer.weight.detach().view(shape), trainable)
+    return nn.Sequential(layer)
+
+
 def _sample(setup: Setup, shape: tuple[int, ...], index: int) -> Sample:
     torch.manual_seed(derive_seed(setup.seed, index))
-    dtype = setup.float_dtype
-    layer = models.linear(shape[-1], torch.Size(shape[:-1]).numel(), bias=False)
-    layer.weight = nn.Parameter(layer.weight.detach().view(shape), setup.recipe.trainable)
 
     def calibrate(model: nn.Module) -> None:
         if len(shape) == 2:  # a Linear cannot run a stack of experts
             with torch.no_grad():
                 model(_batch(setup, shape[-1]))
 
-    model = nn.Sequential(layer).to(setup.process.device, dtype)
+    model = one_layer(shape, setup.recipe.trainable).to(setup.process.device, setup.float_dtype)
     quantized = setup.quantize(model, calibrate)
-    # The parameter itself: some layers compute `.weight` when it is read.
-    parameters = dict(quantized.named_parameters()) | dict(quantized.named_buffers())
-    weight = parameters.get("0.weight")
-    if weight is None:
-        weight = max(parameters.values(), key=lambda tensor: tensor.numel())
+    weight = stored_weight(quantized)
     values = _values(setup, weight)
     coded = setup.recipe.weight == "packed" or not weight.is_floating_point()
     opaque = coded and values is not None and values.dtype == weight.dtype
@@ -88,14 +98,14 @@ def _verify(setup: Setup, op: Op, attempt: Attempt, verdict: Verdict) -> None:
     kind, metadata = _kind(weight), _metadata(weight)
     with setup.under_test(), torch.no_grad():
         try:
-            result = attempt.call(weight, attempt.v.weight)
+            result = evaluate(attempt.call, weight, attempt.v.weight)
         except Exception as error:
             error.add_note(f"in {text}")
             raise
     if attempt.w.values is None or attempt.v.values is None:
         verdict.untested("the adapter has no `dequantize` for this weight to compare with")
         return
-    wanted = attempt.call(attempt.w.values, attempt.v.values)
+    wanted = evaluate(attempt.call, attempt.w.values, attempt.v.values)
     if isinstance(wanted, bool):
         if result != wanted:
             verdict.wrong("an op gives another answer", f"{text} is {result}, not {wanted}")
@@ -154,7 +164,7 @@ def _compare_scales(
     if op.overwrites and not setup.recipe.experts:
         # Some libraries keep the scales in the layer, so only its output can tell.
         with setup.under_test(), torch.no_grad():
-            got, wanted = (sample.model(_batch(setup, MATRIX[-1])) for sample in (w, v))
+            got, wanted = (sample.model(_batch(setup, models.WIDTH)) for sample in (w, v))
         verdict.compare(cause, f"the output after {text}", got, wanted, setup.output_tolerance)
     elif not op.whole:
         if w.scales:
@@ -163,50 +173,85 @@ def _compare_scales(
         verdict.wrong(cause, f"{text} has the right bytes, and other scales")
 
 
-def _attempts(calls: dict[str, Any], setup: Setup) -> list[Attempt]:
+def shapes(op: Op, recipe: Any) -> list[tuple[int, ...]]:
+    return [(op.rows, models.WIDTH), *([_EXPERTS] if recipe.experts else [])]
+
+
+def _attempts(op: Op, setup: Setup) -> list[Attempt]:
     attempts = []
-    for shape in (MATRIX, EXPERTS) if setup.recipe.experts else (MATRIX,):
-        for text, call in calls.items():
+    for shape in shapes(op, setup.recipe):
+        for call in op.calls:
             with setup.under_test("reference", shared=True):
                 w, v = _sample(setup, shape, 0), _sample(setup, shape, 1)
-            attempts.append(Attempt(f"{text} on a {len(shape)}-D weight", call, w, v))
+            attempts.append(Attempt(f"{call} on a {len(shape)}-D weight", call, w, v))
     return attempts
 
 
-def _check(calls: dict[str, Any], verify: Any, ranks: int, weights: tuple[str, ...]) -> Check:
+def _verify_each(op: Op, setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
+    """One spelling that fails hides no other, from the reader or from the gate."""
+    raised, working = [], []
+    verdict.metrics["needed_by"] = op.needed_by or "no part of FSDP"
+    for attempt in attempts:
+        own = Verdict()
+        try:
+            _verify(setup, op, attempt, own)
+        except Exception as error:
+            raised.append(error)
+            if op.ranks > 1:  # the ranks may be out of step
+                break
+        else:
+            working += [attempt.text] if own.status in ("pass", "untested") else []
+        finally:
+            verdict.add(own)
+    if len(working) < len(attempts):
+        verdict.metrics["failing_calls"] = [a.text for a in attempts if a.text not in working]
+    if raised:
+        raise raised[0]
+
+
+def _applies(weights: tuple[str, ...], recipe: Any) -> bool:
+    return recipe.weight in weights and not (recipe.fused_experts or recipe.embeddings)
+
+
+def _op_check(op: Op) -> Check:
     return Check(
-        partial(_attempts, calls),
-        verify,
-        launches=lambda world_size: (ranks,),
-        grouped=ranks > 1,
-        applies=lambda recipe: recipe.weight in weights and not recipe.fused_experts,
+        partial(_attempts, op),
+        partial(_verify_each, op),
+        launches=lambda world_size: (op.ranks,),
+        grouped=op.ranks > 1,
+        applies=partial(_applies, ("tensor", "packed")),
+        version=op.version,
     )
 
 
-def op_check(op: Op) -> Check:
-    def verify(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
-        """One spelling that raises must not hide another that is silently wrong."""
-        raised = []
-        for attempt in attempts:
-            try:
-                _verify(setup, op, attempt, verdict)
-            except Exception as error:
-                raised.append(error)
-                if op.ranks > 1:  # the ranks may be out of step
-                    break
-        if raised:
-            raise raised[0]
-
-    return _check(op.calls, verify, op.ranks, weights=("tensor", "packed"))
+def on_one_layer(setup: Setup) -> Setup:
+    return replace(setup, model=models.SINGLE_LINEAR).with_sharding(fsdp="fsdp2")
 
 
-def _dispatch(setup: Setup, attempts: list[Attempt], verdict: Verdict) -> None:
-    def make(shape: tuple[int, ...], index: int) -> Tensor:
+def _expect_dispatch(setup: Setup) -> list[Any]:
+    return [check.expect(on_one_layer(setup).for_reference(check.gradients)) for check in _IN_USE]
+
+
+def _verify_dispatch(setup: Setup, expected: list[Any], verdict: Verdict) -> None:
+    def make(shape: tuple[int, ...]) -> Tensor:
         with setup.under_test():
-            return _sample(setup, shape, index).weight
+            return _sample(setup, shape, 0).weight
 
-    dispatch.try_fsdp2_ops(make, partial(_values, setup), setup.process.device, verdict)
+    needed, missing = dispatch.replay(make, setup.process.device, setup.process.folder)
+    verdict.metrics |= {"needed": needed, "missing": missing}
+    if missing:
+        verdict.error(f"the weight lacks what FSDP2 needs: {', '.join(missing)}\n{_GUIDE}")
+        return
+    for check, wanted in zip(_IN_USE, expected, strict=True):
+        check.verify(on_one_layer(setup), wanted, own := Verdict())
+        verdict.add(own)
 
 
-DISPATCH_CHECK = _check({DISPATCH: None}, _dispatch, ranks=2, weights=("tensor",))
-OP_CHECKS = {name: op_check(op) for name, op in OPS.items()} | {DISPATCH: DISPATCH_CHECK}
+OP_CHECKS = {name: _op_check(op) for name, op in OPS.items()}
+OP_CHECKS[DISPATCH] = Check(
+    _expect_dispatch,
+    _verify_dispatch,
+    launches=lambda world_size: (2,),
+    applies=partial(_applies, ("tensor",)),
+    version=2,
+)

@@ -1,7 +1,11 @@
-"""The scenarios. Each is one change to a set-up, and several can be applied together."""
+"""The scenarios. Each is one change to a set-up, and several can be applied together.
+
+What a scenario does to a model is a `Step`, which cells run and scripts print.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,9 +14,8 @@ from torch.distributed import fsdp
 
 from . import models
 from .cuda_copies import copy_as_cuda_does
-from .setups import Setup, Wrap
-from .subjects import Subject
-from .tensor_parallel import parallelize
+from .setups import Setup, Step
+from .tensor_parallel import parallelize, parallelize_with_adapters
 from .torch_private import checkpoint_wrapper, never_fall_back_to_eager
 
 
@@ -33,6 +36,8 @@ class Scenario:
     """Of the float model, in place of the recipe's."""
     cpu_collectives: bool = False
     """Even on GPUs, the process group must carry tensors that are on the CPU."""
+    left_out: tuple[str, ...] = ()
+    """Checks that mean nothing in it."""
 
 
 MODEL = "the model"
@@ -46,8 +51,8 @@ def _model(blueprint: models.Blueprint, min_ranks: int = 1) -> Scenario:
     )
 
 
-def _wrapping(setup: Setup, wrap: Wrap) -> Setup:
-    return setup.with_sharding(before_sharding=(*setup.sharding.before_sharding, wrap))
+def _wrapping(setup: Setup, step: Step) -> Setup:
+    return setup.with_sharding(before_sharding=(*setup.sharding.before_sharding, step))
 
 
 def _with_options(setup: Setup, **options: Any) -> Setup:
@@ -68,57 +73,55 @@ def _mixed(dtype: torch.dtype) -> Scenario:
     return Scenario(modify, sets=("param_dtype",))
 
 
-def _once_sharded(step: Callable[[Subject], None]) -> Callable[[Setup], Setup]:
+def _once_sharded(step: Step) -> Callable[[Setup], Setup]:
     return lambda setup: setup.with_sharding(after_sharding=(*setup.sharding.after_sharding, step))
 
 
-def _warm(subject: Subject) -> None:
-    subject.backward("warm")
-    subject.model.zero_grad()
+def warm_up(model: nn.Module, forward: Any) -> None:
+    forward().sum().backward()
+    model.zero_grad()
 
 
-def _cuda_copies(subject: Subject) -> None:
-    copy_as_cuda_does(subject.model)
+def offload_policy() -> Any:
+    return fsdp.CPUOffloadPolicy(pin_memory=torch.cuda.is_available())
 
 
 def _cpu_offload(setup: Setup) -> Setup:
     if setup.sharding.fsdp == "fsdp1":
         return _with_options(setup, cpu_offload=fsdp.CPUOffload(offload_params=True))
-    return _with_options(setup, offload_policy=fsdp.CPUOffloadPolicy(torch.cuda.is_available()))
+    return _with_options(setup, offload_policy=offload_policy)
 
 
-def recompute(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
+def recompute(model: nn.Module, blocks: list[str]) -> nn.Module:
     for name in blocks:
         model.set_submodule(name, checkpoint_wrapper(model.get_submodule(name)))
     return model if blocks else checkpoint_wrapper(model)
 
 
-def _compile(model: nn.Module, blocks: list[str], setup: Setup) -> nn.Module:
-    if not setup.process.launch:  # later launches only load a checkpoint, and need no compiling
-        never_fall_back_to_eager()
-        for name in blocks or [""]:
-            # Inductor's fused kernels round differently from the reference's, which a quantizer
-            # magnifies. This backend traces all the same, and keeps the bits.
-            model.get_submodule(name).compile(backend="aot_eager")
-    return model
-
-
-def _with_inductor(model: nn.Module, blocks: list[str], setup: Setup | None = None) -> nn.Module:
+def compile_blocks(model: nn.Module, blocks: list[str], backend: str = "inductor") -> nn.Module:
     never_fall_back_to_eager()
     for name in blocks or [""]:
-        model.get_submodule(name).compile()
+        model.get_submodule(name).compile(backend=backend)
     return model
+
+
+def _compile(setup: Setup) -> Setup:
+    if setup.process.launch:  # later launches only load a checkpoint, and need no compiling
+        return setup
+    # Inductor's fused kernels round differently from the reference's, which a quantizer magnifies.
+    # This backend traces all the same, and keeps the bits.
+    return _wrapping(setup, partial(compile_blocks, backend="aot_eager"))
 
 
 def _inductor(setup: Setup) -> Setup:
     def compile_the_reference(model: nn.Module) -> None:
         setup.adjust_reference(model)
-        _with_inductor(model, models.block_names(model))
+        compile_blocks(model, models.block_names(model))
 
-    return replace(_wrapping(setup, _with_inductor), adjust_reference=compile_the_reference)
+    return replace(_wrapping(setup, compile_blocks), adjust_reference=compile_the_reference)
 
 
-def _in_float32(layer: Any, dtype: torch.dtype) -> None:
+def in_float32(layer: Any, dtype: torch.dtype) -> None:
     """It computes in its parameters' dtype, and gives the model's back, as peft's adapters do."""
     name, _ = next(layer.named_parameters())
     layer.float()
@@ -132,11 +135,11 @@ def upcast_norms_and_adapters(model: nn.Module, dtype: torch.dtype) -> None:
         if ".lora_" in name:  # peft's, which cast their inputs themselves
             layer.float()
         elif own and (name.endswith("lora") or "Norm" in type(layer).__name__):
-            _in_float32(layer, dtype)
+            in_float32(layer, dtype)
 
 
 def _mixed_dtypes(setup: Setup) -> Setup:
-    return replace(setup, after_loading=lambda model: upcast_norms_and_adapters(model, setup.dtype))
+    return replace(setup, after_loading=(*setup.after_loading, upcast_norms_and_adapters))
 
 
 def _flat_params(setup: Setup) -> Setup:
@@ -152,12 +155,45 @@ def _hsdp(setup: Setup) -> Setup:
 
 
 def _tensor_parallel(setup: Setup) -> Setup:
-    split = _wrapping(setup, lambda model, blocks, setup: parallelize(model, setup.mesh["tp"]))
+    split = _wrapping(setup, parallelize if setup.recipe.trainable else parallelize_with_adapters)
     return replace(
         split.with_sharding(mesh_names=("dp", "tp"), reordered=True),
         model=models.ONE_BLOCK,
         source_of=lambda rank: setup.source_of(rank // 2),  # a pair runs the same batches
     )
+
+
+@torch.no_grad()
+def scale_by_stage(model: nn.Module, stage: int) -> None:
+    """So that a scale which is reduced over every rank, and not over the mesh, is wrong."""
+    for weight in model.parameters():
+        if weight.requires_grad and stage:
+            weight.copy_(weight * (1 + stage / 3))
+
+
+def _sub_mesh(setup: Setup) -> Setup:
+    # The stages calibrate alike, since a library cannot know the mesh before the model is sharded.
+    return replace(
+        setup.with_sharding(mesh_names=("stage", "dp")),
+        stage=setup.process.rank // 2,
+        source_of=lambda rank: setup.source_of(rank % 2),
+        after_loading=(*setup.after_loading, scale_by_stage),
+    )
+
+
+def _no_reshard(setup: Setup) -> Setup:
+    if setup.sharding.fsdp == "fsdp1":
+        return _with_options(setup, sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP)
+    return _with_options(setup, reshard_after_forward=False)
+
+
+def frozen_weights(model: nn.Module) -> set[nn.Parameter]:
+    return {p for p in model.parameters() if p.ndim > 1 and not p.requires_grad}
+
+
+def _ignored(setup: Setup) -> Setup:
+    option = "ignored_states" if setup.sharding.fsdp == "fsdp1" else "ignored_params"
+    return _with_options(setup, **{option: frozen_weights})
 
 
 # In the order in which they are applied.
@@ -173,8 +209,10 @@ SCENARIOS = {
         fits=lambda ranks: ranks >= 2,
     ),
     "empty_shard": _model(models.ONE_ROW_HEAD, min_ranks=2),
-    "cuda_copies": Scenario(_once_sharded(_cuda_copies), only_fsdp="fsdp2", only_order="before"),
-    "warm": Scenario(_once_sharded(_warm), only_order="after"),
+    "cuda_copies": Scenario(
+        _once_sharded(copy_as_cuda_does), only_fsdp="fsdp2", only_order="before"
+    ),
+    "warm": Scenario(_once_sharded(warm_up), only_order="after"),
     "mixed_bf16": _mixed(torch.bfloat16),
     "mixed_fp16": _mixed(torch.float16),
     "mixed_dtypes": Scenario(_mixed_dtypes, dtype="bfloat16"),
@@ -187,8 +225,19 @@ SCENARIOS = {
     "cpu_offload": Scenario(_cpu_offload, cpu_collectives=True),
     "tensor_parallel": Scenario(_tensor_parallel, (MODEL, "the mesh"), world_size=4, fits=_pairs),
     "recompute": Scenario(lambda setup: _wrapping(setup, recompute)),
-    "compile": Scenario(lambda setup: _wrapping(setup, _compile), sets=("the compiler",)),
+    "compile": Scenario(_compile, sets=("the compiler",)),
     "inductor": Scenario(_inductor, sets=("the compiler",)),
     "flat_params": Scenario(_flat_params, only_fsdp="fsdp1"),
-    "hsdp": Scenario(_hsdp, ("the mesh",), world_size=4, fits=_pairs),
+    "hsdp": Scenario(_hsdp, ("the mesh", "the strategy"), world_size=4, fits=_pairs),
+    "sub_mesh": Scenario(
+        _sub_mesh,
+        ("the mesh",),
+        world_size=4,
+        fits=_pairs,
+        only_order="before",
+        # These take all the ranks for one model's.
+        left_out=("memory", "checkpoint", "reshard", "resume", "adapter_resume"),
+    ),
+    "no_reshard": Scenario(_no_reshard, sets=("the strategy",)),
+    "ignored": Scenario(_ignored, only_order="before", only_lora=True, left_out=("memory",)),
 }

@@ -1,5 +1,6 @@
 """A set-up: everything that one rank needs to build a case's models. The defaults are `base`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -37,15 +38,24 @@ class UnderTest(Protocol):
     ) -> AbstractContextManager[None]: ...
 
 
-Wrap = Callable[[nn.Module, list[str], "Setup"], nn.Module]
-"""Takes a model and its blocks' names, and returns the model."""
+Step = Callable[..., Any]
+"""A top-level function in plain torch, or a `partial` of one. Cells run it, and scripts print it.
+
+It asks for what it needs by its parameters' names: `model`, `mesh`, `dtype` and `stage`, and also
+`blocks` (their names) before sharding, and `forward` (runs a batch) after it.
+"""
+
+
+def needs(step: Step) -> list[str]:
+    parameters = inspect.signature(step).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
 
 Load = Callable[[nn.Module, Callable[[nn.Module], nn.Module] | None, int], nn.Module]
 """Takes the float model, the way to quantize it if that comes now, and a seed for any adapters."""
 
 
-def _these_units(model: nn.Module, units: list[nn.Module]) -> Any:
+def wrap_these(model: nn.Module, units: list[nn.Module]) -> Any:
     return partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
 
 
@@ -80,16 +90,17 @@ class Sharding:
     reordered: bool = False
     """Outputs are summed in another order than the reference's."""
     rank0_load: bool = False
-    after_quantizing: Callable[[nn.Module], None] = lambda model: None
-    before_sharding: tuple[Wrap, ...] = ()
+    after_quantizing: tuple[Step, ...] = ()
+    before_sharding: tuple[Step, ...] = ()
+    """Each returns the model."""
     shard: "Callable[[Setup, Subject], None] | None" = None
     """Shards a subject, in place of the kit's own calls."""
-    after_sharding: tuple[Callable[[Subject], None], ...] = ()
+    after_sharding: tuple[Step, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Keyword arguments for this generation of FSDP."""
+    """Keyword arguments for this generation of FSDP. A `Step` stands for what it returns."""
     adapters_apart: bool = False
     """Whether LoRA's layers are units of their own, beside the blocks."""
-    wrap_policy: Callable[[nn.Module, list[nn.Module]], Any] = _these_units
+    wrap_policy: Callable[[nn.Module, list[nn.Module]], Any] = wrap_these
     """For FSDP1. Takes the model and its units."""
     full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict
     full_state_on_rank0_only: bool = False
@@ -98,6 +109,11 @@ class Sharding:
     """How a stack writes a model to a folder, and reads it again as one of a given class."""
     save_base: Callable[["Setup", Subject, Path], None] | None = None
     """Exports the quantized model under the adapters, in place of the stack's own call."""
+
+    @property
+    def on_a_sub_mesh(self) -> bool:
+        """FSDP gets only the dimension `dp` of the mesh."""
+        return "dp" in (self.mesh_names or ())
 
 
 @dataclass(frozen=True)
@@ -121,7 +137,9 @@ class Setup:
     param_dtype: torch.dtype | None = None
     load: Load | None = None
     """Quantizes the model and adds adapters, in place of the kit's own calls."""
-    after_loading: Callable[[nn.Module], None] = lambda model: None
+    after_loading: tuple[Step, ...] = ()
+    stage: int = 0
+    """Of a pipeline. Each stage's ranks have a model and a reference of their own."""
     prequantized: bool = False
     dora: bool = False
     fused_experts: bool = False
@@ -135,6 +153,12 @@ class Setup:
 
     def with_sharding(self, **changes: Any) -> "Setup":
         return replace(self, sharding=replace(self.sharding, **changes))
+
+    def run(self, step: Step, **given: Any) -> Any:
+        """What is not `given` comes from this set-up."""
+        return step(
+            *(given[name] if name in given else getattr(self, name) for name in needs(step))
+        )
 
     def for_reference(self, gradients: bool) -> "Setup":
         """Without `sharding`, but for the two facts that a reference imitates.

@@ -10,6 +10,11 @@ from .setups import Setup
 from .torch_private import tree_map_only
 
 
+def adapter_layers(model: nn.Module) -> list[nn.Module]:
+    named = model.named_modules()
+    return [layer for name, layer in named if "lora" in name and [*layer.parameters(recurse=False)]]
+
+
 def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False) -> nn.Module:
     """Each block is a unit, inside the root's. `sync` has FSDP1 take the weights from rank 0."""
     sharding = setup.sharding
@@ -18,17 +23,17 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
     if sharding.fsdp == "fsdp1" and not sharding.mesh_names:
         mesh = None
     else:
-        mesh = setup.mesh["dp"] if "dp" in (sharding.mesh_names or ()) else setup.mesh
+        mesh = setup.mesh["dp"] if sharding.on_a_sub_mesh else setup.mesh
     units = [model.get_submodule(name) for name in blocks]
     if sharding.adapters_apart:
-        units += [
-            module
-            for name, module in model.named_modules()
-            if "lora" in name and list(module.parameters(recurse=False))
-        ]
+        units += adapter_layers(model)
+    options: dict[str, Any] = {
+        name: setup.run(value, model=model) if callable(value) else value
+        for name, value in sharding.options.items()
+    }
     if sharding.fsdp == "fsdp2":
         for unit in (*units, model):
-            fsdp.fully_shard(unit, mesh=mesh, **sharding.options)
+            fsdp.fully_shard(unit, mesh=mesh, **options)
         return model
     return fsdp.FullyShardedDataParallel(
         model,
@@ -36,7 +41,7 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
         device_id=setup.process.device,
         device_mesh=mesh,
         sync_module_states=sync,
-        **({"use_orig_params": True} | dict(sharding.options)),  # type: ignore[arg-type]
+        **({"use_orig_params": True} | options),
     )
 
 

@@ -27,6 +27,17 @@ def free_root(model: nn.Module) -> None:
             module.reshard()
 
 
+def call_as_policy_does(model: nn.Module, batch: Tensor, dtype: torch.dtype, shapes: Any) -> Any:
+    """Imitates mixed precision. Packed bytes, which lack their float `shapes`, are not cast."""
+    low = {
+        name: p.to(dtype)
+        for name, p in model.named_parameters()
+        if p.is_floating_point() and p.itemsize > 1
+        if p.shape == shapes.get(clean_name(name), p.shape)
+    }
+    return torch.func.functional_call(model, low, (batch,))
+
+
 @dataclass
 class Subject:
     model: nn.Module
@@ -115,12 +126,4 @@ class Subject:
     def _forward(self, model: nn.Module, batch: Tensor) -> Any:
         if self.cast is None:
             return model(batch)
-        # Packed bytes are no numbers, whatever their dtype. Casting them is the fault sought.
-        low = {
-            name: p.to(self.dtype)
-            for name, p in model.named_parameters()
-            if p.is_floating_point()
-            and p.itemsize > 1
-            and p.shape == self.cast.get(clean_name(name), p.shape)
-        }
-        return torch.func.functional_call(model, low, (batch,))
+        return call_as_policy_does(model, batch, self.dtype, self.cast)

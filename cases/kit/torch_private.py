@@ -58,8 +58,3 @@ def wrapper_like(cls: type[torch.Tensor], inner: torch.Tensor) -> Any:
     return torch.Tensor._make_wrapper_subclass(
         cls, inner.shape, inner.stride(), dtype=inner.dtype, device=inner.device
     )
-
-
-def writes(op: Any) -> bool:
-    """Whether a dispatched op changes one of its arguments."""
-    return bool(op._schema.is_mutable)

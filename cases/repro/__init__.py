@@ -1,4 +1,1 @@
-"""Writes a cell as a script, and a case as lines to paste, from the files in `templates/`.
-
-`copying` then adds the definitions and the imports that the text uses, as they stand in the source.
-"""
+"""Writes a red cell as a short script, and a case as lines to paste."""

@@ -1,101 +1,136 @@
-"""A cell's script, and a case's snippet. docs/gate.md says which form of script a cell gets."""
+"""A red cell as a short script, which needs only torch and the cell's library."""
 
-import ast
-import sys
+import inspect
+import re
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+from string import Template
 from typing import Any
 
-import torch
 from packaging.requirements import Requirement
 
 from qfsdp_matrix import Adapter, Recipe
 from qfsdp_matrix.suite import Case, Outcome
 
-from ..kit import ops, scenarios
+from ..kit import models, ops
 from ..kit.checks import CHECKS
 from ..kit.op_checks import OP_CHECKS
-from ..kit.verdict import tolerance
-from ..scenarios import SCENARIOS
-from ..stacks import accelerate_scenario as accelerate
-from . import outside
-from .copying import read_module
-from .rendering import facts, is_built_in, render
+from . import faults, programs
+from .printing import indent, source_of
+from .steps import Steps
 
-COMPARED = ("forward", "memory", "state_dict", "checkpoint")
-_RAISED = ("error", "crash", "hang")
+MOST_LINES = 160
+_TEMPLATE = Template(Path(__file__).with_name("script.txt").read_text(encoding="utf-8"))
+_ALWAYS = ("faulthandler", "os", "sys", "tempfile", "time", "traceback", "torch")
+_TRAIN = ("backward", "optimizer", "training_loop")
+# In these, a short comparison would lack something that the cell's reference has.
+_NO_COMPARISON = {"rank0_load", "sub_mesh", "inductor"}
 
 
-def _facts(case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int) -> dict[str, Any]:
-    needs = [*adapter.packages, *recipe.packages]
-    if accelerate.framework(case.scenarios):
-        needs += accelerate.PACKAGES
-    launches = (OP_CHECKS if case.is_op else CHECKS)[check].launches(case.world_size or 1)
-    promise = f"{check} keeps the weight's type, and gives what it does on the dequantized weight"
-    if not case.is_op:
-        said = sys.modules[CHECKS[check].verify.__module__].__doc__ or check
-        promise = said[0].lower() + said[1:].partition("\n")[0].rstrip(".")
-    return facts(case, adapter, recipe) | {
-        "check": check,
-        "seed": seed,
-        "promise": promise,
-        "launches": launches,
-        "packages": [*dict.fromkeys(["torch", *(Requirement(need).name for need in needs)])],
+def script(
+    case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int, seen: Outcome | None
+) -> str | None:
+    """None if the fault that was `seen` has no short form."""
+    if not seen:
+        return None
+    heading = case.cell(check)
+    if check == ops.DISPATCH:
+        heading += "".join(f"\n#   lacks {name}" for name in seen.metrics.get("missing", ()))
+        case = replace(case, fsdp="fsdp2", order="before", scenario="single_unit", world_size=2)
+    steps = Steps(case, adapter, recipe)
+    if not steps.calls or steps.framework or steps.setup.sharding.after_quantizing:
+        return None
+    if not (fault := _fault(steps, check, seen)):
+        return None
+    # LoRA takes many lines, and a model with blocks has a norm that can train in its place. But
+    # what a library meets in FSDP1's flat shards depends on every parameter's size.
+    meets_shards = (case.fsdp, case.order, seen.stage) == ("fsdp1", "after", "quantize")
+    is_small = not models.block_names(steps.setup.model.build())
+    for lora in (True, False) if is_small or meets_shards else (False,):
+        parts = _parts(Steps(case, adapter, recipe, lora), check, seed, seen, fault)
+        spaced = _TEMPLATE.substitute(parts, cell=heading)
+        for text in (spaced, spaced.replace("\n\n\n", "\n\n")):
+            if text.count("\n") <= MOST_LINES:
+                return text
+    return None
+
+
+def _fault(steps: Steps, check: str, seen: Outcome) -> Any:
+    case, recipe = steps.case, steps.recipe
+    known = faults.BY_CHECK["op" if case.is_op else check]
+    raising, has_scales = known[0], recipe.weight == "tensor" and recipe.saves_memory
+    restores = check in ("checkpoint", "reshard") and steps.calls and steps.calls.restore
+    if restores and seen.stage == check:  # the library saves more than the state dict
+        return None
+    if seen.status == "wrong":
+        has_replicas = check == "memory" and steps.setup.sharding.mesh_names
+        needs_the_policy = steps.setup.param_dtype and re.search("off by|codes", seen.message)
+        if has_replicas or needs_the_policy or _NO_COMPARISON.intersection(case.scenarios):
+            return None
+        cause = seen.message.partition(": ")[0]
+        fault = next((f for f in known if f and cause and f'"{cause}' in source_of(f)), None)
+        if fault is faults.op_keeps_the_values and not has_scales:
+            return None
+        is_state = fault is faults.saves_memory and recipe.optimizer_state
+        return faults.state_saves_memory if is_state else fault
+    if seen.status not in ("error", "crash", "hang") or seen.stage == "import":
+        return None
+    if case.is_op:
+        return faults.op_can_be_read if has_scales and ops.OPS[check].keeps != "shape" else raising
+    needs_a_backward = seen.stage == "reference" and check in _TRAIN
+    in_a_later_launch = check == "reshard" and seen.stage != "reference"
+    if check not in (seen.stage, ops.DISPATCH) and not (needs_a_backward or in_a_later_launch):
+        return faults.forward  # it fails while the model is built
+    return faults.trains if check == "memory" and recipe.optimizer_state else raising
+
+
+def _parts(steps: Steps, check: str, seed: int, seen: Outcome, fault: Any) -> dict[str, object]:
+    case, op = steps.case, ops.OPS.get(check)
+    launches = (OP_CHECKS | CHECKS)[check].launches(case.world_size or 1)
+    needs_fsdp = seen.stage != "reference" or check == ops.DISPATCH or steps.setup.param_dtype
+    grouped = op.ranks > 1 if op else bool(needs_fsdp)
+    lines, body = [*programs.check_lines(steps, fault, seed, grouped)], programs.body(steps, fault)
+    if op:
+        lines += programs.for_each_call(steps, op, seen.message, body)
+    else:
+        lines.append(body)
+    lines += ["dist.barrier()"] if grouped else []
+    check_code = "\n".join(lines)
+    own = programs.with_helpers(
+        steps, fault, check_code, programs.build(steps, fault, seed, grouped)
+    )
+    preload = _preload(steps)
+    steps.imports |= {(name, "") for name in _ALWAYS}
+    steps.imports |= {("torch", "multiprocessing as mp"), ("importlib.metadata", "version")}
+    return {
+        "imports": steps.import_lines(),
+        "constants": steps.constant_line(),
+        "definitions": "\n\n\n".join([*steps.definitions, *own]),
+        "check": textwrap.indent(check_code, " " * 8),
+        "preload": "\n".join(indent(indent(preload))),
+        "launches": list(launches),
+        "most_ranks": max(launches),
+        "patience": 600 if "inductor" in case.scenarios else 120,
+        "expected": _promise(check) if seen.status == "wrong" else "no error, crash or hang",
     }
 
 
-def script(case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int) -> str:
-    """The whole check, copied from the kit."""
-    known = _facts(case, check, adapter, recipe, seed)
-    table = read_module(ops.__name__ if case.is_op else scenarios.__name__)
-    rows = ops.OPS if case.is_op else scenarios.SCENARIOS
-    chosen = [check] if case.is_op else [name for name in SCENARIOS if name in case.scenarios]
-    known["rows"] = {name: table.text_of(table.entry(name)) for name in chosen if name in rows}
-    known["files"] = {} if is_built_in(adapter) else outside.files(adapter)
-    # The native tensor and `shardable` cannot be copied. With them comes the real plug-in API.
-    installed = case.backend == "native" or "shardable" in case.scenarios
-    known["installed"] = installed or outside.needs_this_package(known["files"])
-    verify = (OP_CHECKS if case.is_op else CHECKS)[check].verify
-    modules = [table.name, verify.__module__]
-    return render("whole.jinja", known, modules, [] if known["installed"] else ["qfsdp_matrix"])
+def _promise(check: str) -> str:
+    if check not in CHECKS:
+        return f"{check} keeps the weight's type, and gives what it does on the dequantized weight"
+    said = inspect.getdoc(inspect.getmodule(CHECKS[check].verify)) or check
+    return said[0].lower() + said[1:].partition("\n")[0].rstrip(".")
 
 
-def short_script(
-    case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int, seen: Outcome | None
-) -> str | None:
-    """A script that reads as a bug report, if a template covers the cell and what was `seen`."""
-    if not is_built_in(adapter) or case.scenario not in (None, *scenarios.SCENARIOS):
-        return None
-    known = _facts(case, check, adapter, recipe, seed)
-    if case.order == "after" and known["library"]["refuses_sharded"]:
-        return None
-    if seen and case.is_op:
-        return _op_script(known, seen)
-    # With a library that saves more than the state dict, only `compare.jinja` can load a model.
-    needs_restore = known["library"]["restore"] and check in ("checkpoint", "reshard")
-    if seen and seen.status in _RAISED and not (needs_restore and seen.stage == check):
-        return render("error.jinja", known | {"stage": seen.stage})
-    if case.scenario != "base" or check not in COMPARED or case.world_size == 1:
-        return None
-    known["tolerance"] = tolerance(getattr(torch, recipe.dtype), reordered=False)
-    return render("compare.jinja", known)
-
-
-def _op_script(known: dict[str, Any], seen: Outcome) -> str | None:
-    table, op = read_module(ops.__name__), ops.OPS.get(known["check"])
-    drops_type = op and seen.message.startswith("an op drops the quantized type")
-    if not (drops_type or seen.status in _RAISED):
-        return None
-    calls = [
-        table.text_of(call.body) if isinstance(call, ast.Lambda) else f"{table.text_of(call)}(w, v)"
-        for call in map(table.entry, op.calls if op else ())
-    ]
-    known |= {"op": op, "calls": calls, "drops_type": drops_type}
-    text = render("op.jinja", known, [table.name])
-    # Another torch's FSDP2 may dispatch an op that the template does not try.
-    return text if all(name in text for name in seen.metrics.get("missing", ())) else None
-
-
-def snippet(case: Case, adapter: Adapter, recipe: Recipe) -> str:
-    """The lines that set a case up in a user's own program."""
-    known = facts(case, adapter, recipe)
-    name = "accelerate" if known["framework"] else "by_hand"
-    return render(f"snippet_{name}.jinja", known).lstrip()
+def _preload(steps: Steps) -> list[str]:
+    """If one of these lines raises, the script cannot tell."""
+    adapter, recipe = steps.setup.adapter, steps.recipe
+    packages = dict.fromkeys(Requirement(n).name for n in ("torch", *adapter.packages))
+    lines = [f"import {module}  # noqa: F401" for module in adapter.modules[:1]]
+    lines.append("print({})".format(", ".join(f'"{n}", version("{n}")' for n in packages)))
+    if needed := recipe.cuda_capability:
+        lines.append(f"assert torch.cuda.get_device_capability() >= {needed}, 'the GPU is too old'")
+    if steps.calls and steps.calls.build:
+        lines.append(steps.call(steps.calls.build, "device.type"))
+    return lines

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from .dropout import without_dropout
 
 HF = "hf:"
 _BYTES_PER_RANK = 500 * 2**20
+_Sample = Callable[[torch.Generator, int], Tensor]
 
 
 def locate(text: str | None, layers: int | None) -> ModelSpec | None:
@@ -65,7 +67,7 @@ def _blueprint(spec: ModelSpec, hide_head: bool) -> models.Blueprint:
             model = hugging_face.build(name, spec.layers, spec.quantization is not None)
             return hugging_face.with_float_head(model) if hide_head else model
 
-        sample = models.tokens(hugging_face.vocabulary(name))
+        sample: _Sample = partial(models.tokens, vocabulary=hugging_face.vocabulary(name))
     else:
         factory = locators.load(spec.locator)
         with torch.random.fork_rng(devices=[]):
@@ -94,13 +96,13 @@ def _unpack(made: object) -> tuple[nn.Module, Tensor | None]:
     )
 
 
-def _like(model: nn.Module, example: Tensor | None) -> Callable[[torch.Generator, int], Tensor]:
+def _like(model: nn.Module, example: Tensor | None) -> _Sample:
     """Random batches like the example or, with none, for the model's first layer."""
     if example is None:
         first = next((m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)), None)
         if isinstance(first, nn.Embedding):
-            return models.tokens(first.num_embeddings)
-        return models.features(first.in_features if first else 1)
+            return partial(models.tokens, vocabulary=first.num_embeddings)
+        return partial(models.features, width=first.in_features if first else 1)
     shape = example.shape
     if example.is_floating_point():
         return lambda generator, rank: torch.randn(shape, generator=generator) * (1.5 + rank % 3)

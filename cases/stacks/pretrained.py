@@ -22,7 +22,6 @@ _SIZES = {
     "num_key_value_heads": 4,
     "use_cache": False,
 }
-_TOKEN_IDS = models.tokens(models.VOCABULARY)
 
 
 def _with_our_weights(model: nn.Module) -> nn.Module:
@@ -43,7 +42,7 @@ def llama(tied: bool) -> models.Blueprint:
         config = transformers.LlamaConfig(**_SIZES, tie_word_embeddings=tied)
         return _with_our_weights(transformers.LlamaForCausalLM(config))
 
-    return models.Blueprint("tied_llama" if tied else "llama", build, _TOKEN_IDS)
+    return models.Blueprint("tied_llama" if tied else "llama", build, models.tokens)
 
 
 def _qwen_moe() -> nn.Module:
@@ -54,7 +53,7 @@ def _qwen_moe() -> nn.Module:
     return _with_our_weights(transformers.Qwen3MoeForCausalLM(config))
 
 
-FUSED_EXPERTS = models.Blueprint("fused_experts", _qwen_moe, _TOKEN_IDS)
+FUSED_EXPERTS = models.Blueprint("fused_experts", _qwen_moe, models.tokens)
 
 
 def load(

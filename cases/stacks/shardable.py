@@ -1,6 +1,7 @@
 """The scenario `shardable`: the library's own model, carried through FSDP by this package."""
 
 from dataclasses import replace
+from functools import partial, wraps
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from qfsdp_matrix import Unsupported, shardable
 
 from ..kit.scenarios import Scenario
-from ..kit.setups import Setup
+from ..kit.setups import Setup, Step
 from ..kit.subjects import Subject
 
 
@@ -20,12 +21,15 @@ def _save_with_shardable(setup: Setup, subject: Subject, folder: Path) -> None:
 
 def with_shardable(setup: Setup) -> Setup:
     for_fsdp1 = setup.sharding.fsdp == "fsdp1"
-    # FSDP1's policy casts every float parameter, so the bytes must have its dtype already.
-    storage_dtype = setup.param_dtype if for_fsdp1 else None
+    call: Step = partial(shardable.prepare_, for_fsdp1=True) if for_fsdp1 else shardable.prepare_
+    if for_fsdp1 and setup.param_dtype:
+        # FSDP1's policy casts every float parameter, so the bytes must have its dtype already.
+        call = partial(call, storage_dtype=setup.param_dtype)
 
+    @wraps(call)  # which is what a snippet prints
     def prepare(model: nn.Module) -> None:
         before = dict(model.named_parameters())
-        shardable.prepare_(model, for_fsdp1=for_fsdp1, storage_dtype=storage_dtype)
+        call(model)
         untouched = all(before.get(name) is p for name, p in model.named_parameters())
         # The float control goes on, since it is there to show the platform's faults.
         if untouched and setup.recipe.quantizes:
@@ -39,7 +43,7 @@ def with_shardable(setup: Setup) -> Setup:
     may_repack = torch.cpu.get_capabilities().get("avx512_bf16")
     adjusted = replace(setup, adjust_reference=adjust_reference) if may_repack else setup
     return adjusted.with_sharding(
-        after_quantizing=prepare,
+        after_quantizing=(prepare,),
         full_state_dict=lambda subject: shardable.full_state_dict(subject.model),
         full_state_on_rank0_only=True,
         wrap_policy=shardable.wrap_policy,

@@ -7,12 +7,27 @@ from typing import Literal
 from qfsdp_matrix.analysis.waivers import Waiver
 from qfsdp_matrix.errors import UsageError, unknown
 from qfsdp_matrix.results import ids
-from qfsdp_matrix.results.cells import RED, Cell, Results
+from qfsdp_matrix.results.cells import OUT_OF_MEMORY, RED, Cell, Results
 from qfsdp_matrix.results.signatures import symptom
 
-Kind = Literal["regression", "new_pass", "changed", "new_cell", "figure", "other_figure"]
+Kind = Literal[
+    "misfit",
+    "regression",
+    "figure",
+    "new_pass",
+    "changed",
+    "new_cell",
+    "other_check",
+    "other_figure",
+    "dropped",
+]
 
-FIGURES = {"quantization_error": 1.1, "bytes_per_rank": 1.05, "quantized_fraction": 0.99}
+FIGURES = {
+    "quantization_error": 1.1,
+    "bytes_per_rank": 1.05,
+    "bytes_gathered": 1.05,
+    "quantized_fraction": 0.99,
+}
 """The factor past which each is worse. docs/gate.md has the noise that these stand above."""
 
 
@@ -36,12 +51,16 @@ class Change:
         was, now = (cell.metrics.get(self.figure) for cell in (self.old, self.new))
         return f"{self.figure} {was} -> {now}".replace("None", "no number")
 
+    @property
+    def broken_calls(self) -> list[str]:
+        return _broken_calls(self.old, self.new) if self.old and self.new else []
+
     def fails(self, strict: bool) -> bool:
         if self.waiver:
             return False
         silent = self.kind == "new_cell" and self.cell.status == "wrong"
         is_news = silent or self.kind == "new_pass"
-        return self.kind in ("regression", "figure") or (strict and is_news)
+        return self.kind in ("misfit", "regression", "figure") or (strict and is_news)
 
 
 @dataclass
@@ -50,7 +69,8 @@ class Decision:
     results: Results
     strict: bool
     only: Sequence[str]
-    compared: int = 0
+    scope: set[str] = field(default_factory=set)
+    """The ids of the cells that were compared."""
     changes: list[Change] = field(default_factory=list)
     unfit: list[str] = field(default_factory=list)
     """Why the run as a whole cannot pass."""
@@ -60,11 +80,41 @@ class Decision:
     def failed(self) -> bool:
         return bool(self.unfit) or any(change.fails(self.strict) for change in self.changes)
 
+    @property
+    def cannot_tell(self) -> bool:
+        return any(change.kind == "misfit" and not change.waiver for change in self.changes)
+
+
+def _progress(cell: Cell) -> int:
+    """How many of its stages the cell got through."""
+    building = ["shard", "quantize"] if cell.order == "after" else ["quantize", "shard"]
+    stages = [None, "import", "launch", "reference", *building]
+    return stages.index(cell.stage) if cell.stage in stages else len(stages)
+
+
+def _stopped_running(old: Cell, new: Cell) -> bool:
+    """For a cell that is now `untested`. Otherwise it runs further than we can judge here."""
+    never_began = new.stage in (None, "import", "launch")
+    return never_began or new.message.startswith(OUT_OF_MEMORY) or _progress(new) < _progress(old)
+
+
+def _broken_calls(old: Cell, new: Cell) -> list[str]:
+    """An op cell has several calls, and one that is red already must not hide the others."""
+    failed_before = old.metrics.get("failing_calls")
+    if not isinstance(failed_before, list):
+        if old.status != "untested" or "needed_by" not in old.metrics:
+            return []
+        failed_before = []  # every call ran, with nothing to compare its result to
+    failing = new.metrics.get("failing_calls")
+    return [c for c in failing if c not in failed_before] if isinstance(failing, list) else []
+
 
 def classify(old: Cell | None, new: Cell | None) -> Kind | None:
     # A red cell that was not run could have turned silent, so it is missed as much as a pass.
     if new is None or new.status == "harness_error":
         return "regression"
+    if new.is_misfit or (old and old.is_misfit):
+        return "misfit"
     if old is None:
         return "new_cell"
     if old.status == "pass":
@@ -72,6 +122,8 @@ def classify(old: Cell | None, new: Cell | None) -> Kind | None:
     if new.status == "wrong" and old.status != "wrong":
         return "regression"
     if new.status == "untested" and old.status in RED | {"unsupported"}:
+        return "regression" if _stopped_running(old, new) else "changed"
+    if _broken_calls(old, new):
         return "regression"
     if new.status == "pass":
         return "new_pass"
@@ -89,6 +141,21 @@ def _worse_figures(old: Cell, new: Cell) -> Iterator[str]:
             yield name  # with no number on one side, nothing shows that it is no worse
 
 
+def _is_dropped(cell: Cell, baseline: Results, results: Results) -> bool:
+    """Whether the baseline has the cell only because its profile is of an earlier release."""
+    then, now = (
+        any(ids.matches(pattern, cell.id) for pattern in side.run.dropped)
+        for side in (baseline, results)
+    )
+    return now and not then and baseline.run.profile == results.run.profile
+
+
+def _has_another_check(old: Cell, new: Cell, baseline: Results, results: Results) -> bool:
+    """Whether this release's check may have turned the cell red, and not the backend."""
+    then, now = (side.run.checks.get(old.check, 1) for side in (baseline, results))
+    return then != now and new.status in RED and new.stage == new.check
+
+
 def compare(
     old: Cell | None,
     new: Cell | None,
@@ -103,7 +170,14 @@ def compare(
     def waiver_for(what: str) -> Waiver | None:
         return next((w for w in waivers if w.excuses(cell.id, what, environment)), None)
 
-    if kind := classify(old, new):
+    if new is None and _is_dropped(cell, baseline, results):
+        return [Change("dropped", old, new)]
+    kind = classify(old, new)
+    if kind == "misfit":
+        return [Change(kind, old, new, waiver_for("untested"))]
+    if kind == "regression" and old and new and _has_another_check(old, new, baseline, results):
+        return [Change("other_check", old, new)]
+    if kind:
         return [Change(kind, old, new, waiver_for(new.status if new else "missing"))]
     if not (old and new and new.status == "pass"):
         return []
@@ -156,7 +230,7 @@ def decide(
         scope.update(ids.select(pattern, old | new))
     scope.update(cell.id for cell in results.cells if cell.status == "harness_error")
 
-    decision = Decision(baseline, results, strict, only, compared=len(scope))
+    decision = Decision(baseline, results, strict, only)
     if not results.cells:
         decision.unfit.append("The run is empty.")
     elif not results.complete:
@@ -165,7 +239,11 @@ def decide(
         )
     for name in (cell_id for cell_id in old | new if cell_id in scope):
         decision.changes += compare(old.get(name), new.get(name), baseline, results, waivers)
+    scope -= {change.cell.id for change in decision.changes if change.kind == "dropped"}
+    decision.scope = scope
     if not decision.failed:
+        if not scope:
+            raise UsageError("the profile no longer has any of these cells, so none was compared")
         judged = [cell for run in (results, baseline) for cell in run.cells if cell.id in scope]
         require_it_ran(judged, results.run.roles.control, named=bool(only))
     for waiver in waivers:

@@ -40,7 +40,7 @@ _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Words = Annotated[list[str], BeforeValidator(_listed)]
 # Not harness_error, which is never excused.
 _Waivable = Literal["pass", "wrong", "error", "crash", "hang", "unsupported", "untested", "missing"]
-_Figure = Literal["quantization_error", "bytes_per_rank", "quantized_fraction"]
+_Figure = Literal["quantization_error", "bytes_per_rank", "bytes_gathered", "quantized_fraction"]
 
 
 class Condition(BaseModel):

@@ -120,6 +120,7 @@ def parser() -> argparse.ArgumentParser:
     _repeatable(gate.add_argument, "--backend", "backends", "B", "judge only these")
     gate.add_argument("--format", choices=("text", "markdown"), default="text")
     gate.add_argument("--markdown", metavar="FILE", type=Path, help="also append Markdown to FILE")
+    gate.add_argument("--commits", metavar=("BASE", "HEAD"), nargs=2, help="to name in the verdict")
 
     report = command("report", "render one or several runs")
     merge = command("merge", "join the parts of a split run")
@@ -165,12 +166,12 @@ def parser() -> argparse.ArgumentParser:
     add("--device", choices=DEVICES)
     add("--timeout", metavar="SECONDS", type=seconds, help="this and the five above go to `run`")
 
-    repro = command("repro", "write one cell as a Python file that needs no harness")
+    repro = command("repro", "write one cell as a Python file")
     repro.add_argument("cell", metavar="CELL")
     repro.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     _repeatable(repro.add_argument, "--adapter", "adapters", "FILE.py:CLASS", "your own adapter")
     repro.add_argument("--seed", metavar="N", type=_whole(0, 2**32 - 1), default=0)
-    repro.add_argument("--whole", action="store_true", help="the full check, however long")
+    repro.add_argument("--whole", action="store_true", help="run the cell through this package")
     for asking in (explain, recommend, repro):
         text = "default: recorded runs"
         asking.add_argument("--results", metavar="RESULTS", type=Path, action="append", help=text)

@@ -15,8 +15,8 @@ def main(args: argparse.Namespace) -> int:
         only=[*args.only, *(f"{backend}/" for backend in args.backends)],
         strict=args.strict,
     )
-    print(gate_text.render(decision, markdown=args.format == "markdown"))
+    print(gate_text.render(decision, args.format == "markdown", args.commits))
     if args.markdown:
         with args.markdown.open("a", encoding="utf-8") as file:
-            print(gate_text.render(decision, markdown=True), file=file)
-    return int(decision.failed)
+            print(gate_text.render(decision, True, args.commits), file=file)
+    return 2 if decision.cannot_tell else int(decision.failed)

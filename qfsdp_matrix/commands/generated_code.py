@@ -1,7 +1,5 @@
 """Adds to results the code that their readers cannot make: scripts, and lines to paste."""
 
-import ast
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -10,8 +8,6 @@ from qfsdp_matrix.analysis.findings import findings
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.results.cells import RED, Results
 from qfsdp_matrix.results.privacy import scrub
-
-_PRIVATE = "the adapter's source names a folder, a host or a user; `repro` writes it whole"
 
 
 def add_code(results: Results, matrix: Matrix) -> list[str]:
@@ -27,16 +23,14 @@ def add_code(results: Results, matrix: Matrix) -> list[str]:
         except Exception as error:
             problems[scrub(repr(error))] = name
             continue
-        if name.partition("/")[0] in matrix.given and any(scrub(t) != t for t in _texts(text)):
-            problems[_PRIVATE] = name
-        else:
+        if text:
             table[name] = text
     return [f"The results hold no code for {name}: {why}" for why, name in problems.items()]
 
 
 def _wanted(
     results: Results, matrix: Matrix
-) -> Iterator[tuple[dict[str, str], str, Callable[[], str]]]:
+) -> Iterator[tuple[dict[str, str], str, Callable[[], str | None]]]:
     """For each piece of code: the table that it belongs in, its name there, and its maker."""
     for each in works.assess(results).values():
         if each.case in matrix.plan and any(map(each.works_for, works.PURPOSES)):
@@ -45,14 +39,3 @@ def _wanted(
         # A script has one of the suite's models, so it would not show a fault of a user's.
         if cell.case in matrix.plan and cell.status in RED and not results.environment.model:
             yield results.scripts, cell.id, partial(matrix.script, cell.case, cell.check, cell)
-
-
-def _texts(code: str) -> Iterator[str]:
-    """Its comments and strings. A script holds each file of an adapter as a string, by its name."""
-    yield from re.findall("#.*", code)
-    files: list[str] = []
-    for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "ADAPTER_FILES":
-            files += ast.literal_eval(node.value).values()
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            yield from _texts(node.value) if node.value in files else [node.value]

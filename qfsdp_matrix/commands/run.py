@@ -26,6 +26,7 @@ from qfsdp_matrix.runner import nodes
 _AS_JSON = TypeAdapter(Selection)
 _FIXED = {
     "suite": "version of the suite",
+    "checks": "version of a check",
     "plan": "selection of cells",
     "split": "--split",
     "seed": "--seed",

@@ -87,6 +87,8 @@ class Session:
             split=selection.split,
             files=self.matrix.file_digests(),
             suite=self.matrix.suite.version,
+            checks=self.matrix.check_versions(),
+            dropped=self.matrix.dropped(),
             roles=self.matrix.suite.roles,
             packages=self.matrix.packages(),
             recipes=self.matrix.claims(),

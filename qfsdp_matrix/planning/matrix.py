@@ -75,6 +75,22 @@ class Matrix:
             for recipe in self.backends[name].recipes.values()
         }
 
+    def dropped(self) -> list[str]:
+        """Patterns for the cells that the profile no longer has, of the plan's recipes."""
+        planned = dict.fromkeys((case.backend, case.recipe) for case in self.plan)
+        return [
+            pattern
+            for name, recipe in planned
+            for pattern in self.suite.dropped(
+                self.selection.profile, name, self.backends[name].recipes[recipe]
+            )
+        ]
+
+    def check_versions(self) -> dict[str, int]:
+        """Of the checks and ops that are past their first."""
+        every = {**self.suite.checks, **self.suite.ops}
+        return {name: needs.version for name, needs in every.items() if needs.version > 1}
+
     def distributions(self) -> list[str]:
         """All whose versions are recorded with the results."""
         own = self.model.packages if self.model else ()
@@ -85,13 +101,9 @@ class Matrix:
         cells = ((case, check) for case, checks in self.plan.items() for check in checks)
         return sorted({size for cell in cells for size in self.suite.launches(*cell)})
 
-    def script(
-        self, case: Case, check: str, seen: Outcome | None = None, whole: bool = False
-    ) -> str:
-        """`seen` is the cell's outcome, if known. `whole` asks for the full check in any case."""
-        cell = case, check, *self._adapter(case), self.selection.seed
-        short = None if whole else self.suite.short_script(*cell, seen)
-        return short or self.suite.script(*cell)
+    def script(self, case: Case, check: str, seen: Outcome | None = None) -> str | None:
+        """The cell's short script, if it has one. `seen` is its outcome, if known."""
+        return self.suite.script(case, check, *self._adapter(case), self.selection.seed, seen)
 
     def snippet(self, case: Case) -> str:
         return self.suite.snippet(case, *self._adapter(case))

@@ -1,9 +1,9 @@
 """Turns a selection into the cases to run, each with its checks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import compress, groupby, product
 
 from qfsdp_matrix.adapter import Recipe
 from qfsdp_matrix.errors import UsageError, unknown
@@ -11,7 +11,7 @@ from qfsdp_matrix.planning.plugins import Backend
 from qfsdp_matrix.planning.settings import MAX_WORLD_SIZE, PROFILES, Selection
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.ids import GENERATIONS, ORDERS, Case
-from qfsdp_matrix.suite import ModelSpec, Placement, Suite
+from qfsdp_matrix.suite import Choice, ModelSpec, Placement, Suite
 
 Plan = dict[Case, list[str]]
 
@@ -30,6 +30,13 @@ def split(plan: Plan, part: int, parts: int) -> Plan:
     cases = sorted(plan, key=lambda case: case.id)
     mine = {case for i, case in enumerate(cases) if (i + i // parts) % parts == part - 1}
     return {case: checks for case, checks in plan.items() if case in mine}
+
+
+def _in_profile(chosen: list[Choice], usual: Collection[Choice], s: Selection) -> list[Choice]:
+    """Those that the profile runs, going only by the axes that the user left to it."""
+    left = [not s.fsdp, not s.orders, not s.checks]
+    wanted = {tuple(compress(choice, left)) for choice in usual}
+    return [choice for choice in chosen if tuple(compress(choice, left)) in wanted]
 
 
 @dataclass(frozen=True)
@@ -124,7 +131,7 @@ class Planner:
                 recipes = [recipe for recipe in recipes if recipe.name in selection.recipes]
             elif selection.profile in ("quick", "smoke"):
                 has_scenarios = partial(self.suite.profile, selection.profile)
-                recipes = [r for r in recipes if has_scenarios(f"{name}/{r.name}")][:1]
+                recipes = [r for r in recipes if has_scenarios(name, r)][:1]
             for recipe in recipes:
                 for case, check in self._candidates(name, recipe, selection, whole_cases):
                     if self.suite.needs(case, check).applies(recipe):
@@ -134,16 +141,17 @@ class Planner:
     def _candidates(
         self, backend: str, recipe: Recipe, s: Selection, whole_cases: bool
     ) -> Iterator[tuple[Case, str]]:
-        checks = [check for check in self.suite.checks if not s.checks or check in s.checks]
-        usual = self.suite.profile(s.profile, f"{backend}/{recipe.name}")
+        usual = self.suite.profile(s.profile, backend, recipe)
         for scenario, rules in map(self._scenario, s.scenarios or usual):
-            left_out = () if whole_cases or s.scenarios or s.checks else usual[scenario]
-            left_out = (*left_out, *rules.left_out)
-            sizes = s.world_sizes or (rules.world_size or self.world_size,)
-            for size, fsdp, order in product(sizes, s.fsdp or GENERATIONS, s.orders or ORDERS):
-                case = Case(backend, recipe.name, fsdp, order, scenario, size)
-                if rules.applies(case, recipe, self.own_model):
-                    yield from ((case, check) for check in checks if check not in left_out)
+            axes = s.fsdp or GENERATIONS, s.orders or ORDERS, self.suite.checks
+            chosen = [c for c in product(*axes) if not s.checks or c[-1] in s.checks]
+            if not (whole_cases or s.scenarios):
+                chosen = _in_profile(chosen, usual[scenario], s)
+            for size in s.world_sizes or (rules.world_size or self.world_size,):
+                for (fsdp, order), own in groupby(chosen, lambda choice: choice[:2]):
+                    case = Case(backend, recipe.name, fsdp, order, scenario, size)
+                    if rules.applies(case, recipe, self.own_model):
+                        yield from ((case, c) for *_, c in own if c not in rules.left_out)
         # An op cell has no generation, order, scenario, size or model; choosing one leaves it out.
         narrowed = s.checks or s.fsdp or s.orders or s.scenarios or s.world_sizes or self.own_model
         for op in self.suite.ops:

@@ -82,7 +82,8 @@ def installed() -> dict[str, Backend]:
 
 
 def given(named: Iterable[str], taken: dict[str, Backend]) -> dict[str, Backend]:
-    """The adapters named with --adapter."""
+    """The adapters named with --adapter. Each may replace an installed one, but not the control."""
+    control = suite().roles.control
     backends: dict[str, Backend] = {}
     for locator in dict.fromkeys(map(locators.absolute, named)):
         try:
@@ -91,7 +92,7 @@ def given(named: Iterable[str], taken: dict[str, Backend]) -> dict[str, Backend]
             raise
         except (Exception, SystemExit) as error:
             raise UsageError(f"cannot load {locator}: {type(error).__name__}: {error}") from None
-        if (taken | backends).get(backend.name, backend).locator != locator:
+        if ({control: taken[control]} | backends).get(backend.name, backend).locator != locator:
             raise UsageError(f"{locator}: another adapter is named {backend.name!r}; rename yours")
         backends[backend.name] = backend
     return backends

@@ -8,10 +8,11 @@ function fenced(text, language = "") {
   return `${fence}${language}\n${text.trimEnd()}\n${fence}`;
 }
 
-// The finding's script runs one of its cells. For another, `repro` writes one.
+// The finding's script runs its simplest cell, which has the same cause.
 function bugReport(finding, cell) {
   const run = currentRun();
-  const hasScript = finding.script !== null && CELLS[finding.example] === cell;
+  const scripted = CELLS[finding.example];
+  const which = scripted === cell ? "" : ` It shows the same fault in ${scripted.id}.`;
   const result = outcome(cell);
   const processor = [run.environment.cpu, ...(run.environment.cpu_features ?? [])].filter(Boolean).join(" ");
   return [
@@ -20,8 +21,8 @@ function bugReport(finding, cell) {
     noteOf(result)?.releases && `**Releases affected:** ${noteOf(result).releases}`,
     `**Expected:** ${cell.setup ? `the sharded model gives what the unsharded one does, in the check \`${cell.check}\`` : `\`${cell.check}\` keeps the weight's type, and gives what it does on the dequantized weight`}.`,
     `**Actual:** ${result.status}, at the stage ${result.stage ?? "none"}, on rank ${result.rank ?? "none"}.`, fenced(result.message ?? ""),
-    ...(!hasScript ? ["To reproduce, with qfsdp-matrix installed:", fenced(rerun(cell)), "For a script that needs no harness:", fenced(`qfsdp-matrix repro ${shellWord(cell.id)}`)]
-      : ["To reproduce, save this and run it with `python`. It starts its own ranks, and exits 1 while the fault is there.", fenced(code(finding.script), "python")]),
+    ...(finding.script === null ? ["To reproduce, with qfsdp-matrix installed:", fenced(rerun(cell))]
+      : [`To reproduce, save this and run it with \`python\`. It starts its own ranks, and exits 1 while the fault is there.${which}`, fenced(code(finding.script), "python")]),
     DATA.texts[result.traceback] && fenced(DATA.texts[result.traceback]),
   ].filter(Boolean).join("\n\n");
 }

@@ -94,6 +94,8 @@ def _describe(
     yield "seen" if note else "cause", one_line(cell.message, 300)
     if cell.status == "untested":
         return
+    if part := text.needed_by(cell):
+        yield "needed by", part
     if cell.blame:
         yield "whose", f"{cell.blame}'s: a float model fails in the same way"
     recipes = {(c.backend, c.recipe): c.id for c in reversed(finding.cells)}

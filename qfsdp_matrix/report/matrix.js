@@ -88,6 +88,7 @@ function opsView() {
   // An error names the tensor's class and one op, and the reader needs the other missing ones too.
   const recipes = new Set(cells.map((cell) => cell.name));
   const lacking = ranCells().filter((cell) => recipes.has(cell.name) && outcome(cell).metrics?.missing?.length);
+  const neededBy = Map.groupBy(cells.filter((cell) => outcome(cell).metrics?.needed_by), (cell) => outcome(cell).metrics.needed_by);
   return [
     h("h1", null, "Op coverage"),
     soft("An op passes if it keeps the quantized type and gives the same values as on the dequantized weight."),
@@ -95,7 +96,10 @@ function opsView() {
     cells.length ? table("Ops by recipe", "ops", ["Recipe", ...ops], [...Map.groupBy(cells, (cell) => cell.name)].map(([name, own]) =>
       [name, ...ops.map((op) => cellBadge(own.find((cell) => cell.check === op), ""))])) : h("p", null, "No op cell matches."),
     legend("* A pass with a limit, which its page gives.", "A blank square did not run, or does not match the search."),
-    lacking.length > 0 && [h("h2", null, "Ops that FSDP2 dispatches and a tensor lacks"),
+    neededBy.size > 0 && [h("h2", null, "What needs each op"),
+      h("dl", null, [...neededBy].map(([part, own]) => [h("dt", null, part), h("dd", null, distinct(own, (cell) => cell.check).join(", "))]))],
+    lacking.length > 0 && [h("h2", null, "What FSDP2 needs and a tensor lacks"),
+      soft("docs/tensor-subclass.md, in qfsdp-matrix, says what each is for."),
       h("ul", null, lacking.map((cell) => h("li", null, link(cell.id, cell.name), ": ", h("code", null, outcome(cell).metrics.missing.join(", ")))))],
   ];
 }

@@ -104,6 +104,12 @@ def caveat_lines(results: Results) -> list[str]:
     return [f"{', '.join(names)}: {text}" for text, names in recipes.items()]
 
 
+def needed_by(cell: Cell) -> str:
+    """For an op cell: what in FSDP depends on the op. Empty if the run did not record that."""
+    part = cell.metrics.get("needed_by")
+    return f"{part}; see docs/tensor-subclass.md" if part else ""
+
+
 def without_fsdp(cell: Cell) -> str:
     """What was seen of a failure on the unsharded model. Empty if it was not tried."""
     if cell.status in ("pass", "untested", "harness_error"):

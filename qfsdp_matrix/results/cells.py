@@ -15,6 +15,9 @@ Status = Literal[
 WORST_FIRST: tuple[Status, ...] = get_args(Status)
 LOUD = frozenset({"error", "crash", "hang"})
 RED = LOUD | {"wrong"}
+# How the message of an `untested` cell begins, where the gate must know the reason.
+MISFIT = "the adapter does not fit this revision"
+OUT_OF_MEMORY = "this machine ran out of memory"
 
 
 class Outcome(BaseModel):
@@ -42,6 +45,10 @@ class Outcome(BaseModel):
     @property
     def summary(self) -> str:
         return self.cause or self.message.strip().partition("\n")[0]
+
+    @property
+    def is_misfit(self) -> bool:
+        return self.status == "untested" and self.message.startswith(MISFIT)
 
     @field_validator("metrics")
     @classmethod
@@ -152,6 +159,10 @@ class RunInfo(BaseModel):
     """Digests of the adapter and model files."""
     suite: int = 1
     """The version of the models, inputs and figures."""
+    checks: dict[str, int] = {}
+    """The version of each check or op that is past its first."""
+    dropped: list[str] = []
+    """Patterns for the cells that the profile had in an earlier release."""
     roles: Roles = Roles()
     packages: dict[str, list[str]] = {}
     """The distributions that belong to each backend and scenario."""

@@ -30,9 +30,8 @@ def merge(parts: dict[Path, Results]) -> Results:
         # CI jobs land on processors of different names. Only their features can change a status.
         environment = part.environment.model_copy(update={"cpu": first.environment.cpu})
         changes = first.environment.differences(environment)
-        changes += [
-            f for f in ("seed", "suite", "files") if getattr(part.run, f) != getattr(first.run, f)
-        ]
+        facts = "seed", "suite", "checks", "files"
+        changes += [f for f in facts if getattr(part.run, f) != getattr(first.run, f)]
         if changes:
             raise UsageError(
                 f"{first_path} and {path} ran on different stacks: {'; '.join(changes)}"
@@ -56,6 +55,7 @@ def merge(parts: dict[Path, Results]) -> Results:
         update={"plan": plan, "planned": planned, "split": None, "seconds": seconds}
     )
     run.recipes = {k: v for part in every for k, v in part.run.recipes.items()}
+    run.dropped = list(dict.fromkeys(pattern for part in every for pattern in part.run.dropped))
     ordered = sorted(cells.values(), key=lambda cell: ids.case_id(cell.id))
     return Results(
         complete=complete,

@@ -1,14 +1,17 @@
 """Turns an exception, a death or a stack dump into an outcome."""
 
 import dis
+import inspect
 import re
 import signal
 import traceback
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
-from qfsdp_matrix.adapter import Unsupported
+from qfsdp_matrix.adapter import Adapter, Unsupported
 from qfsdp_matrix.errors import moved_in_torch
-from qfsdp_matrix.results.cells import Outcome, Status
+from qfsdp_matrix.results.cells import MISFIT, OUT_OF_MEMORY, Outcome, Status
 from qfsdp_matrix.results.privacy import scrub, short_path
 
 _TRANSPORT = re.compile(
@@ -24,11 +27,15 @@ _STICKY = re.compile(r"CUDA error|AcceleratorError|CUBLAS_STATUS_EXECUTION_FAILE
 _REFUSAL = re.compile(r"not (yet |currently )?support|unsupported", re.IGNORECASE)
 _SHARDING = re.compile(r"FSDP|DTensor|shard", re.IGNORECASE)
 _DISPATCH_GAP = re.compile(r"aten\.|c10d")
+_SIGNATURE = re.compile(
+    r"\(\) (got an unexpected keyword|missing \d+ required|takes .* positional)"
+)
 _DUMPED_FRAME = re.compile(r'File "(.+)", line \d+ in (\S+)')
 # Frames that only pass a call on: the harness's, and torch's generic wrappers.
 _CONDUITS = (
     "cases/",
     "qfsdp_cases/",
+    "qfsdp_matrix/adapter.py",
     "qfsdp_matrix/runner/",
     "contextlib.py",
     "torch/utils/_contextlib.py",
@@ -63,10 +70,41 @@ def from_exception(error: BaseException, ours: bool = False) -> Outcome:
     if reason := moved_in_torch(error):
         status, message = "harness_error", reason
     elif _OUT_OF_MEMORY.search(message):
-        status, message = "untested", f"this machine ran out of memory\n{message}"
+        status, message = "untested", f"{OUT_OF_MEMORY}\n{message}"
+    elif place := _misfit_in(error):
+        status, message, frame = "untested", f"{MISFIT}: {message}", place
     elif not ours and (isinstance(error, Unsupported) or _is_refusal(error, message, frame)):
         status = "unsupported"
     return _outcome(status, message, frame, stack)
+
+
+def _misfit_in(error: BaseException) -> str:
+    """The adapter's frame, if it asked the library for a name or a signature that is not there."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    while frames and _only_looks_up(frames[-1]):
+        frames.pop()
+    if not (frames and _defines_an_adapter(frames[-1].f_globals)):
+        return ""
+    code = frames[-1].f_code
+    if isinstance(error, ImportError):
+        # If the library itself is not there, no other adapter would do better.
+        is_lookup = not isinstance(error, ModuleNotFoundError) or "." in (error.name or "")
+    elif isinstance(error, AttributeError):
+        is_lookup = inspect.ismodule(error.obj) or inspect.isclass(error.obj)
+    else:
+        is_lookup = isinstance(error, TypeError) and bool(_SIGNATURE.search(str(error)))
+    return f"{short_path(code.co_filename)}:{code.co_name}" if is_lookup else ""
+
+
+def _only_looks_up(frame: FrameType) -> bool:
+    """The import system, or the `__getattr__` of a lazy module or of an enum."""
+    is_importing = frame.f_globals.get("__name__", "").partition(".")[0] == "importlib"
+    return is_importing or frame.f_code.co_name == "__getattr__"
+
+
+def _defines_an_adapter(names: dict[str, Any]) -> bool:
+    classes = (value for value in names.values() if inspect.isclass(value))
+    return any(issubclass(c, Adapter) and c.__module__ == names.get("__name__") for c in classes)
 
 
 def _is_refusal(error: BaseException, message: str, frame: str) -> bool:
@@ -100,7 +138,7 @@ def oom_kills() -> int:
 
 def from_death(exit_code: int, log: str, out_of_memory: bool = False) -> Outcome:
     if exit_code == -signal.SIGKILL and out_of_memory:
-        return Outcome(status="untested", message="this machine ran out of memory")
+        return Outcome(status="untested", message=OUT_OF_MEMORY)
     names = {-number: number.name for number in signal.Signals}
     how = f"was killed by {names[exit_code]}" if exit_code in names else f"exited with {exit_code}"
     # When gloo aborts, the reason is only in the log.

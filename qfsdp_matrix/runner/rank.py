@@ -59,6 +59,7 @@ def failure(error: BaseException) -> Outcome:
         return error.earlier.model_copy(update={"message": scrub(error.earlier.message)})
     assert error.__cause__
     outcome = evidence.from_exception(error.__cause__)
+    outcome.metrics = dict(error.metrics)
     if dtype := uncarried_dtype(error.__cause__):
         outcome.status = "untested"
         outcome.message = f"gloo cannot carry {dtype}, even as a plain tensor\n{outcome.message}"

@@ -18,23 +18,18 @@ from ..verdict import Verdict
 OUTPUT, STRUCTURE = "output.pt", "structure.pt"
 
 
-def _has_structure(setup: Setup) -> bool:
-    """Whether a class other than `Adapter` itself defines the method."""
-    return sum("structure" in vars(cls) for cls in type(setup.adapter).__mro__) > 1
-
-
 def save(setup: Setup) -> Tensor:
     """Save a sharded model, and beside it its output for the shared input, which is returned."""
 
     def noting_its_structure(model: nn.Module, calibrate: Any) -> nn.Module:
         model = setup.quantize(model, calibrate, sharded=setup.sharding.order == "after")
         structure = setup.adapter.structure(model, setup.recipe)
-        if setup.process.rank == 0:
+        if structure is not None and setup.process.rank == 0:
             torch.save(structure, setup.process.folder / STRUCTURE)
         return model
 
     setup.process.folder.mkdir(parents=True, exist_ok=True)
-    subject = building.sharded(setup, using=noting_its_structure if _has_structure(setup) else None)
+    subject = building.sharded(setup, using=noting_its_structure)
     with setup.under_test():
         subject.driver.save_model(subject.model, setup.process.folder / "checkpoint")
         output = subject.output(SHARED, 0)
@@ -50,7 +45,7 @@ def restore(setup: Setup) -> Tensor:
         structure = torch.load(setup.process.folder / STRUCTURE, weights_only=False)
         return setup.adapter.restore(model, setup.recipe, structure)
 
-    using = from_its_structure if _has_structure(setup) else None
+    using = from_its_structure if (setup.process.folder / STRUCTURE).exists() else None
     subject = building.sharded(setup, other_weights=True, using=using)
     with setup.under_test():
         subject.driver.load_model(subject.model, setup.process.folder / "checkpoint")

@@ -1,6 +1,11 @@
-"""The model is saved as its stack documents, and loads with no FSDP to the same outputs."""
+"""The model is saved as its stack documents, and loads with no FSDP to the same outputs.
 
+A library's own export is for other runtimes, so its files are compared with the unsharded model's.
+"""
+
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -9,12 +14,42 @@ from ..check import Check
 from ..data import SHARED
 from ..setups import Process, Setup
 from ..verdict import Verdict
-from .checkpoint import expect
+from . import checkpoint, state_dict
 
 
-def verify(setup: Setup, expected: None, verdict: Verdict) -> None:
-    save, load = setup.sharding.export, setup.sharding.load_export
+def _saved_in(folder: Path) -> state_dict.Contents:
+    from safetensors.torch import load  # it comes with transformers, which an export needs
+
+    files = (load(file.read_bytes()) for file in folder.rglob("*.safetensors"))
+    return state_dict.contents({key: value for file in files for key, value in file.items()})
+
+
+def expect(setup: Setup) -> state_dict.Contents | None:
+    if not (export := setup.adapter.exporter(setup.recipe)):
+        checkpoint.expect(setup)
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        export(building.reference(setup).model, Path(folder))
+        return _saved_in(Path(folder))
+
+
+def verify(setup: Setup, expected: state_dict.Contents | None, verdict: Verdict) -> None:
     folder = setup.process.folder / "export"
+    if not (export := setup.adapter.exporter(setup.recipe)):
+        _through_the_stack(setup, folder, verdict)
+        return
+    subject = building.sharded(setup)
+    with setup.under_test():
+        export(subject.model, folder)
+        dist.barrier()
+    if expected:
+        state_dict.compare(verdict, "the export", _saved_in(folder), expected)
+    else:
+        verdict.untested("without FSDP, the library's export wrote no safetensors to compare with")
+
+
+def _through_the_stack(setup: Setup, folder: Path, verdict: Verdict) -> None:
+    save, load = setup.sharding.export, setup.sharding.load_export
     assert save and load
     if setup.recipe.quantizes and setup.config() is None:
         verdict.untested("the adapter has no quantization_config for transformers to load it by")

@@ -12,7 +12,7 @@ from ..data import SHARED
 from ..setups import Setup
 from ..verdict import Verdict, distance
 
-_IDENTICAL = 1e-6
+IDENTICAL = 1e-6
 _UNRELATED = 0.2  # scrambled codes correlate by about 0.02, and one-bit weights by over 0.5
 
 
@@ -50,10 +50,10 @@ def _against_float(setup: Setup, expected: Expected, shared: Tensor, verdict: Ve
     cost, gap = (
         distance(t, expected.unquantized[SHARED]) for t in (expected.outputs[SHARED], shared)
     )
-    if setup.recipe.quantizes and math.isfinite(cost) and gap <= max(_IDENTICAL, cost / 10):
+    if setup.recipe.quantizes and math.isfinite(cost) and gap <= max(IDENTICAL, cost / 10):
         detail = f"its output is {gap:.2g} from the float model's; the reference's is {cost:.2g}"
         verdict.wrong(
-            "the model is not quantized", detail, "reference" if cost <= _IDENTICAL else None
+            "the model is not quantized", detail, "reference" if cost <= IDENTICAL else None
         )
 
 
@@ -62,14 +62,18 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
     with setup.under_test():
         own, shared = subject.output(setup.source, 0), subject.output(SHARED, 0)
         # Inside, since a collective that the subject left unmatched would fail this one.
-        everyone = [shared] * dist.get_world_size()
-        dist.all_gather_object(everyone, shared)
+        everyone = [(setup.stage, shared)] * dist.get_world_size()
+        dist.all_gather_object(everyone, (setup.stage, shared))
 
     _against_float(setup, expected, shared, verdict)
     allowed = setup.output_tolerance
-    for rank, theirs in enumerate(everyone):
-        if allowed < (gap := distance(theirs, everyone[0])) < math.inf:
-            detail = f"rank {rank}'s output is {gap:.2g} from rank 0's (tolerance {allowed:.2g})"
+    peers = {rank: output for rank, (stage, output) in enumerate(everyone) if stage == setup.stage}
+    first = min(peers)
+    for rank, theirs in peers.items():
+        if allowed < (gap := distance(theirs, peers[first])) < math.inf:
+            detail = (
+                f"rank {rank}'s output is {gap:.2g} from rank {first}'s (tolerance {allowed:.2g})"
+            )
             verdict.wrong("the ranks disagree on a shared input", detail)
     cause = "the output differs from the reference"
     verdict.compare(cause, "the output", own, expected.outputs[setup.source], allowed)

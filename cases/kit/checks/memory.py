@@ -16,9 +16,10 @@ from ..subjects import Subject
 from ..verdict import Verdict
 from . import resume
 
-_SLACK = 1.25  # for scales that every rank keeps whole
-_TABLES = 1280  # bytes for each layer that do not grow with it, such as a code book
-_SAVING = 0.05  # the least saving that counts, as a share of the bytes that can be quantized
+COPIES = 1.5  # of a weight on all the ranks, for each that the float model has
+SLACK = 1.25  # for scales that every rank keeps whole
+TABLES = 1280  # bytes for each layer that do not grow with it, such as a code book
+SAVING = 0.05  # the least saving that counts, as a share of the bytes that can be quantized
 _MOSTLY = 0.9
 
 
@@ -88,19 +89,19 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
 
     # The float model, sharded the same way, shows what padding and replicas should cost.
     for name, size in whole.parameters.items():
-        if size > _TABLES and name in whole_float.parameters and name in floats.parameters:
+        if size > TABLES and name in whole_float.parameters and name in floats.parameters:
             copies = sum(q.parameters.get(name, 0) for q, _ in ranks) / size
             fair = sum(f.parameters[name] for _, f in ranks) / whole_float.parameters[name]
-            if copies > 1.5 * fair:
+            if copies > COPIES * fair:
                 detail = f"the ranks hold {copies:.2g} copies of {name}, against {fair:.2g}"
                 verdict.wrong("a weight is not sharded", f"{detail} in float")
-    tables = _TABLES * floats.layers
+    tables = TABLES * floats.layers
     share = round(whole.held * floats.held / whole_float.held)
-    least = _SAVING * reach * floats.held
+    least = SAVING * reach * floats.held
     saving = floats.held - least if setup.recipe.saves_memory else math.inf
     for cause, limit, against in (
         ("quantizing saves no memory", saving, f"{floats.held:,} in float"),
-        ("a rank holds more than its share", _SLACK * share, f"its share is {share:,}"),
+        ("a rank holds more than its share", SLACK * share, f"its share is {share:,}"),
     ):
         detail = f"this rank holds {ours.held:,} bytes, and {against}"
         if ours.held - tables > limit:

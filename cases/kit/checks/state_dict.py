@@ -1,6 +1,6 @@
 """The gathered full state dict holds all that the unsharded one does, with the same values."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,10 +15,10 @@ Contents = dict[str, dict[str, Any]]
 """For each key, the plain tensors and simple values that its entry is made of."""
 
 
-def _contents(state: Mapping[str, Any]) -> Contents:
-    contents: Contents = {}
+def contents(state: Mapping[str, Any]) -> Contents:
+    found: Contents = {}
     for key, entry in state.items():
-        parts = contents[key] = {}
+        parts = found[key] = {}
         for index, item in enumerate(tree_leaves(entry)):
             prefix = f"[{index}]" if index else ""
             if not isinstance(item, Tensor):
@@ -27,37 +27,41 @@ def _contents(state: Mapping[str, Any]) -> Contents:
                 parts[prefix] = floats.to("cpu", copy=True)
             else:
                 parts |= {prefix + path: leaf for path, leaf in tensors.snapshot(item).items()}
-    return contents
+    return found
 
 
 def expect(setup: Setup) -> tuple[Contents, set[str]]:
-    contents = _contents(building.reference(setup).model.state_dict())
+    whole = contents(building.reference(setup).model.state_dict())
     floats = building.float_model(setup).model.state_dict()
     packed = {
         key
         for key, value in floats.items()
-        if isinstance(entry := contents.get(key, {}).get(""), Tensor) and entry.shape != value.shape
+        if isinstance(entry := whole.get(key, {}).get(""), Tensor) and entry.shape != value.shape
     }
-    return contents, packed
+    return whole, packed
 
 
 def verify(setup: Setup, expected: tuple[Contents, set[str]], verdict: Verdict) -> None:
     wanted, packed = expected
     subject = building.sharded(setup)
     with setup.under_test():
-        actual = _contents(setup.sharding.full_state_dict(subject))
-    if setup.process.rank and setup.sharding.full_state_on_rank0_only:
-        return
+        actual = contents(setup.sharding.full_state_dict(subject))
+    if not (setup.process.rank and setup.sharding.full_state_on_rank0_only):
+        compare(verdict, "the state dict", actual, wanted, packed)
 
+
+def compare(
+    verdict: Verdict, name: str, actual: Contents, wanted: Contents, packed: Collection[str] = ()
+) -> None:
     if missing := [key for key in wanted if key not in actual]:
         detail = f"{len(missing)} of {len(wanted)} are missing, such as {missing[0]}"
-        verdict.wrong("the state dict lacks entries", detail)
-    cause = "the state dict holds other values"
+        verdict.wrong(f"{name} lacks entries", detail)
+    cause = f"{name} holds other values"
     for key in sorted(wanted.keys() & actual.keys()):
         for path, value in wanted[key].items():
             got, what = actual[key].get(path), key + path
             if path not in actual[key]:
-                verdict.wrong("the state dict holds another kind of tensor", f"it has no {what}")
+                verdict.wrong(f"{name} holds another kind of tensor", f"it has no {what}")
             elif not (isinstance(value, Tensor) and isinstance(got, Tensor)):
                 if type(got) is not type(value) or got != value:
                     verdict.wrong(cause, f"{what} is {got!r}, not {value!r}")
