@@ -1,0 +1,1 @@
+"""What `explain`, `recommend` and `run` print."""
