@@ -22,7 +22,7 @@ PINS = (ROOT / "constraints.txt").read_text().splitlines()
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
 WITH_TRANSFORMERS = ".[torchao,bitsandbytes,modelopt,accelerate]"
 EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,accelerate]"
-BENCHMARKS = ("audit", "commits", "fix", "launchers", "native", "shardable", "shardable_loading")
+BENCHMARKS = ("audit", "fix", "launchers", "native", "shardable", "shardable_loading")
 SWEPT = ("torchao", "bitsandbytes", "modelopt")
 # torch, then each of SWEPT. The pinned stack is reports/baseline.json.
 STACKS = {
@@ -94,10 +94,16 @@ def record(
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code; mypy and the direction of imports on the source."""
+    """ruff, deno on the page's script, mypy, and the direction of imports."""
     install(session, ".[dev]")
     python(session, "-m", "ruff", "check")
     python(session, "-m", "ruff", "format", "--check")
+    # The page joins its files into one script, and only then does every name have its definition.
+    script = Path(session.create_tmp(), "page.js")
+    files = sorted((ROOT / "qfsdp_matrix/report/page").glob("*.js"))
+    browser = "/* global document, history, scrollTo */\n"
+    script.write_text(browser + "".join(file.read_text("utf-8") for file in files), "utf-8")
+    python(session, "-m", "deno", "lint", "--quiet", "--rules-include=no-undef,eqeqeq", script)
     python(session, "-m", "mypy", "--num-workers", "2")
     python(session, "-c", "from importlinter.cli import lint_imports_command as main; main()")
 
@@ -208,7 +214,7 @@ def docs(session: nox.Session) -> None:
     """Write the tables of docs/findings.md from the notes and the recorded runs."""
     install(session, ".")
     runs = sorted(Path("reports").rglob("*.json"))
-    python(session, "-m", "qfsdp_matrix.report.known_faults", "docs/findings.md", *runs)
+    python(session, "-m", "qfsdp_matrix.report.exports.known_faults", "docs/findings.md", *runs)
 
 
 @nox.session

@@ -7,7 +7,7 @@ import pytest
 from product import ROOT, recorded
 from qfsdp_matrix.analysis.findings import findings
 from qfsdp_matrix.analysis.notes import note_for
-from qfsdp_matrix.report.known_faults import updated
+from qfsdp_matrix.report.exports.known_faults import updated
 
 
 def test_the_findings_are_up_to_date():

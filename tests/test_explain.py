@@ -163,6 +163,14 @@ def test_findings_have_distinct_titles():
     assert len(set(named.values())) == len(named)
 
 
+def test_a_finding_has_one_cause():
+    found = findings(recorded("full.json"))
+    assert [
+        f.signature for f in found if len({getattr(note_for(c), "cause", "") for c in f.cells}) > 1
+    ] == []
+    assert len({finding.signature for finding in found}) == len(found)
+
+
 def test_standard_input_works_outside_the_checkout(tmp_path):
     printed = program("explain", "--error", "-", input=SPLIT, cwd=tmp_path).stdout
     assert "the recorded run" in printed
@@ -205,7 +213,9 @@ def test_the_nearest_set_up_really_serves(cli, tmp_path):
     cells |= whole_case(good := "other/int4/fsdp2/before/base/w2")
     printed = cli("explain", "mine/int8/fsdp1/before", "--results", made_up(tmp_path / "r", cells))
     assert printed.partition("passed:")[2].split()[:2] == [f"{good}/memory", "rerun:"]
-    assert "Use other int4, under FSDP2." in printed
+    assert "All of this works for other int4, under FSDP2, plain torch." in " ".join(
+        printed.split()
+    )
 
 
 def test_a_pass_on_another_processor_says_nothing_of_a_processors_fault(cli, tmp_path):

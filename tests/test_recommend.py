@@ -7,7 +7,6 @@ import pytest
 
 from product import made_up, recorded, whole_case
 from qfsdp_matrix.analysis import works
-from qfsdp_matrix.analysis.nearest import Neighbours
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.settings import Selection
 from qfsdp_matrix.results import files, ids
@@ -86,7 +85,7 @@ def test_a_mistyped_name_is_bad_usage_and_one_that_did_not_run_is_not(recommend)
 def test_qlora_on_fsdp2_gets_shardable_with_a_whole_script(cli):
     asked = "recommend", "--for", "LoRA", "--backend", "bnb", "--fsdp", "FSDP2"
     verdict, _, script = cli(*asked).partition("```python")
-    for part in ("with shardable", "of float's bytes", "CPU only", "bitsandbytes 0.50.2"):
+    for part in ("with fix", "of float's bytes", "CPU only", "bitsandbytes 0.50.2"):
         assert part in verdict
     assert not re.search(r"\b(cells?|case|before|after|w2|base)\b|\w/\w", verdict)
     for part in ("pip install", "Trainer(", "save_pretrained(", "# added"):
@@ -133,21 +132,6 @@ def test_every_recorded_set_up_that_works_has_its_code():
 def test_no_lines_look_for_a_class_of_ours_in_a_users_model():
     snippets = recorded("full.json").snippets
     assert [case for case, code in snippets.items() if "\nclass " in code] == []
-
-
-def test_every_nearest_set_up_serves_the_same_purpose():
-    run = recorded("full.json")
-    every, claims, neighbours = works.assess(run), works.claims(run), Neighbours(run)
-    red = [cell for cell in run.cells if cell.fsdp and cell.status in works.FAILS]
-    links = [(cell, near) for cell in red if (near := next(neighbours.of(cell), None))]
-    assert len(links) > len(red) / 2
-    for cell, near in links:
-        meant, there = claims[f"{cell.backend}/{cell.recipe}"], every[works.key(near.case)]
-        assert (near.status, near.check, there.faults) == ("pass", cell.check, [])
-        assert not there.silent or (there.is_cured and near.recipe == cell.recipe)
-        assert there.claims.trainable == meant.trainable
-        assert there.claims.saves_memory or not meant.saves_memory
-        assert any(map(there.works_for, works.PURPOSES))
 
 
 def test_pasted_lines_run_and_ones_that_quantize_nothing_are_caught():

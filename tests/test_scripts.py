@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import on_ranks
 from qfsdp_cases.kit.verdict import distance
-from qfsdp_matrix.report import scripts
+from qfsdp_matrix.report.answers import scripts
 
 WORDS = ["<unk>", *(f"w{number}" for number in range(63))]
 PROMPT = "w1 w2 w3"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from product import ROOT, TOY, cells_in, made_up, recorded, toy
-from qfsdp_matrix.analysis import waivers
+from qfsdp_matrix.analysis import stacks, waivers
 from qfsdp_matrix.planning import digests
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.folder import Output
@@ -27,6 +27,19 @@ def test_format_1_opens_whole(name):
     assert (error.status, error.stage, error.rank) == ("error", "shard", 0)
     assert "aten.split" in error.message
     assert "fully_shard" in error.traceback
+
+
+def test_what_an_old_file_did_not_record_is_filled_in_as_it_is_read(tmp_path):
+    memory = {"status": "pass", "metrics": {"bytes_per_rank": 1, "float_bytes_per_rank": 4}}
+    wrong = {"status": "wrong", "cause": "the output differs (fsdp2, quantized before)"}
+    case = "torchao/nf4/fsdp2/before/base/w2"
+    cells = {f"{case}/memory": memory, f"{case}/forward": wrong}
+    packages = {"torch": "2", "torchao": "1", "hqq": "1"}
+    results = files.load(made_up(tmp_path / "old.json", cells, packages=packages))
+    claims = results.run.recipes["torchao/nf4"]
+    assert (claims.trainable, claims.saves_memory) == (False, True)
+    assert results.cells[1].cause == "the output differs"
+    assert list(stacks.versions(results)) == ["torch", "torchao"]
 
 
 def test_every_recorded_file_opens():

@@ -1,9 +1,11 @@
 """What a run shows on a terminal of the usual width."""
 
+import re
+
 import pytest
 
 from product import recorded
-from qfsdp_matrix.report import terminal
+from qfsdp_matrix.report.answers import terminal
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +32,8 @@ def test_a_long_id_does_not_cut_the_count(results, capsys):
     assert "18001/18354" in capsys.readouterr().out
 
 
-def test_it_ends_with_a_silent_fault_and_its_cure_in_plain_words(results):
-    first = " ".join(terminal.what_it_found(results).split()).partition("Silently wrong: ")[2]
-    assert first.startswith("bitsandbytes load_in_4bit with nf4, under FSDP2. The scales")
-    assert "shardable.prepare_ cures it" in first.partition("Silently wrong")[0]
+def test_it_ends_with_the_worst_rows_of_the_most_used_format(results):
+    lines = terminal.what_it_found(results).splitlines()
+    assert lines[3] == "bitsandbytes load_in_4bit with nf4"
+    assert re.fullmatch(r"  FSDP2, accelerate +not sharded +works .* works", lines[4])
+    assert "qfsdp-matrix fix --" in lines[-1]

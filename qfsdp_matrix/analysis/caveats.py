@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 
 from qfsdp_matrix.analysis import words
-from qfsdp_matrix.analysis.notes import gpu_warnings, note_for, processor_note
+from qfsdp_matrix.analysis.notes import gpu_warnings, processor_note
 from qfsdp_matrix.analysis.works import Assessment
-from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results
 
 EMULATED = "its kernels were emulated; a GPU's have further rules, such as sizes that divide by 16"
 OF_THE_MODEL = "of the model is quantized"
-ON_GPUS = "on GPUs, where FSDP2 rewrites its codes"
+ON_GPUS = "on GPUs, where FSDP2 changes its quantized weights"
 _MOST = 0.7  # an output head and an embedding that stay float leave more than this
 
 
@@ -49,25 +48,3 @@ def silent(assessment: Assessment) -> str:
     places = [ON_GPUS] * bool(assessment.gpu_fault)
     places += [f"in {words.some(here)}"] * bool(here) + [f"under {words.some(other)}"] * bool(other)
     return f"wrong with no error {', and '.join(places)}" if places else ""
-
-
-def elsewhere(shown: list[Assessment]) -> list[Cell]:
-    """A cell for each silent fault of a set-up that these scenarios do not show."""
-
-    def cause(cell: Cell) -> str:
-        return note.cause if (note := note_for(cell)) else cell.finding or cell.message
-
-    plain = shown[0].roles.scenario
-    found: dict[str, Cell] = {}
-    for cell in sorted(shown[0].silent, key=lambda c: (len(c.case.scenarios), c.scenario != plain)):
-        found.setdefault(cause(cell), cell)
-    known = {cause(cell) for each in shown for cell in each.faults}
-    return [cell for text, cell in found.items() if text not in known]
-
-
-def also_wrong(shown: list[Assessment]) -> str:
-    """The same in words. Empty if there is none."""
-    cure = shown[0].roles.cure
-    scenarios = ([n for n in cell.case.scenarios if n != cure] for cell in elsewhere(shown))
-    said = [words.for_scenario(ids.combined(own or [shown[0].roles.scenario])) for own in scenarios]
-    return f"silently wrong with {', and with '.join(dict.fromkeys(said))}" if said else ""

@@ -3,12 +3,13 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from qfsdp_matrix.analysis.notes import note_for
 from qfsdp_matrix.analysis.words import some
 from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
-from qfsdp_matrix.results.signatures import by_signature
+from qfsdp_matrix.results.signatures import by_signature, named
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,18 @@ def findings(results: Results, cells: Iterable[Cell] | None = None) -> list[Find
     """Of a run, or of some of its cells: the worst status first, and then the most cells."""
     groups = by_signature(results.cells if cells is None else cells, results.run.roles)
     return sorted(
-        (Finding(*group) for group in groups.items()),
+        (finding for group in groups.items() for finding in _by_cause(*group)),
         key=lambda f: (WORST_FIRST.index(f.example.status), -len(f.cells), f.signature),
     )
+
+
+def _by_cause(signature: str, cells: list[Cell]) -> Iterator[Finding]:
+    """Cells can fail in the same words for causes that the notes tell apart."""
+    causes: dict[str, list[Cell]] = defaultdict(list)
+    for cell in cells:
+        causes[note.cause if (note := note_for(cell)) else ""].append(cell)
+    for place, (cause, own) in enumerate(causes.items()):
+        yield Finding(named(signature, cause) if place else signature, own)
 
 
 def titles(found: Sequence[Finding]) -> dict[str, str]:

@@ -24,13 +24,6 @@ class Note:
     """A regular expression for a frame that such a traceback must have."""
     finding: str = ""
     """A name that makes one finding of the several symptoms that one patch would fix."""
-    versions: str = ""
-    """The releases that it was seen in, where that is more than the pinned one."""
-
-    @property
-    def releases(self) -> str:
-        source = "One of its cells was run on both ends of that range, with torch 2.13.0."
-        return self.versions and f"{self.versions} {source}"
 
 
 @dataclass(frozen=True)

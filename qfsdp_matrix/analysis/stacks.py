@@ -22,12 +22,8 @@ def versions(results: Results, cells: Collection[Cell] | None = None) -> dict[st
     owners = results.run.packages
 
     def was_used(package: str) -> bool:
-        if owners:
-            own = {name for name, needs in owners.items() if package in needs}
-            return bool(own & users) or not own
-        # An older file does not say whose a package is, but a backend is named after its own.
-        given = results.environment.adapters or results.environment.model
-        return bool(given and cells is None) or any(user and user in package for user in users)
+        own = {name for name, needs in owners.items() if package in needs}
+        return bool(own & users) or not own
 
     packages = results.environment.packages.items()
     return {n: v for n, v in packages if n != "qfsdp-matrix" and (n == "torch" or was_used(n))}
@@ -56,8 +52,8 @@ def _fate(finding: Finding, cells: dict[str, Cell]) -> tuple[Fate, Cell | None]:
     return ("not affected", pairs[0][1]) if pairs else ("not run", None)
 
 
-def pairs(runs: Sequence[Results]) -> list[tuple[int, int]]:
-    """For each run, an older and a newer one to compare, of which it is one."""
+def neighbours(runs: Sequence[Results]) -> list[int]:
+    """For each run, the one to compare it with: the next older or, for the oldest, the next."""
     shared = [
         n for n in runs[0].environment.packages if all(n in r.environment.packages for r in runs)
     ]
@@ -72,6 +68,6 @@ def pairs(runs: Sequence[Results]) -> list[tuple[int, int]]:
         kind = run.environment.device, run.run.suite
         alike = [i for i, r in enumerate(runs) if (r.environment.device, r.run.suite) == kind]
         order = sorted(alike if alike[1:] else range(len(runs)), key=age)
-        place = max(order.index(index), 1)
-        found.append((order[place - 1], order[min(place, len(order) - 1)]))
+        place = order.index(index)
+        found.append(order[place - 1 if place else min(1, len(order) - 1)])
     return found

@@ -1,10 +1,9 @@
-"""What "works" means, for every command and view."""
+"""The cells of one case, over its world sizes, and whether they show that it works."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import RED, WORST_FIRST, Cell, Claims, Results, Roles, Status
 from qfsdp_matrix.results.ids import Case
 
@@ -14,7 +13,7 @@ PURPOSES = {
     "lora": _LEARNING,
     "training": _LEARNING,
 }
-LOADING, SAVING, ADAPTERS = "loading", "saving", "adapters"
+SAVING, ADAPTERS = "saving", "adapters"
 EXPORT = "export"
 """Only some scenarios and recipes have this check, so it counts only where it ran."""
 USES = PURPOSES | {
@@ -24,7 +23,6 @@ USES = PURPOSES | {
 """Each works if all of its checks pass."""
 
 FAILS = RED | {"unsupported"}
-_SAVES = 0.95
 
 
 @dataclass(frozen=True)
@@ -67,24 +65,12 @@ class Assessment:
         return [*["inference"] * serves, self.learning, SAVING, *adapters]
 
     @property
-    def is_cured(self) -> bool:
+    def is_fixed(self) -> bool:
         return self.roles.cure in self.case.scenarios
 
     @cached_property
     def answers(self) -> dict[str, Answer]:
-        return {use: self._answer(USES[use]) for use in self.uses}
-
-    @cached_property
-    def loading(self) -> Answer:
-        """Whether it shards, and computes rightly. Every purpose needs that."""
-        return self._answer(("forward", "memory"))
-
-    def on_gpus(self, use: str) -> Answer:
-        """The answer for people who will run it on GPUs."""
-        answer = self.loading if use == LOADING else self.answers[use]
-        if answer.works and self.gpu_fault and use != ADAPTERS:
-            return Answer("wrong", self.gpu_fault)
-        return answer
+        return {use: self.answer(USES[use]) for use in self.uses}
 
     def works_for(self, use: str) -> bool:
         """Whether it can be recommended, to people who will run it on GPUs."""
@@ -101,7 +87,7 @@ class Assessment:
         own = {cell.check: cell for cell in reversed(self.cells) if cell.status == "wrong"}
         return [*filter(None, [self.gpu_fault]), *reversed(own.values())]
 
-    def _answer(self, checks: tuple[str, ...]) -> Answer:
+    def answer(self, checks: tuple[str, ...]) -> Answer:
         own = [cell for check in checks for cell in self.cells if cell.check == check]
         if failed := [cell for cell in own if cell.status in FAILS]:
             worst = min(failed, key=lambda cell: WORST_FIRST.index(cell.status))
@@ -122,7 +108,7 @@ class Assessment:
         With `shardable` and without it count as two set-ups, so neither gets the other's.
         """
         cure = self.roles.cure
-        alike = (c for c in self.relatives if (cure in c.case.scenarios) == self.is_cured)
+        alike = (c for c in self.relatives if (cure in c.case.scenarios) == self.is_fixed)
         return sorted(alike, key=lambda cell: cell.scenario != self.case.scenario)
 
     def metric(self, name: str) -> float | None:
@@ -150,26 +136,8 @@ def setup(case: Case) -> Case:
     return Case(case.backend, case.recipe, case.fsdp, case.order)
 
 
-def with_cure(case: Case, roles: Roles) -> Case:
-    """The key of the same set-up, with the cure added."""
-    names = {*case.scenarios, roles.cure} - {roles.scenario}
-    return replace(key(case), scenario=ids.combined(names))
-
-
 def in_scenario(case: Case, scenario: str) -> Case:
     return replace(key(case), scenario=scenario)
-
-
-def cured(case: Case, every: dict[Case, Assessment]) -> Assessment | None:
-    """The same set-up with the cure, in its scenario or else in the least that includes it."""
-    roles = next(iter(every.values())).roles
-    wanted = with_cure(case, roles)
-    if wanted in every:
-        return every[wanted]
-    own = setup(case)
-    alike = (other for other in every if setup(other) == own)
-    wider = [other for other in alike if {*other.scenarios} >= {*wanted.scenarios}]
-    return every[min(wider, key=lambda other: len(other.scenarios))] if wider else None
 
 
 def assess(results: Results) -> dict[Case, Assessment]:
@@ -182,36 +150,13 @@ def assess(results: Results) -> dict[Case, Assessment]:
             groups[case].append(cell)
             if cell.status == "wrong":
                 wrong[setup(case)].append(cell)
-    said = claims(results)
     return {
         case: Assessment(
             min(cells, key=lambda cell: (cell.world_size == 1, cell.world_size)).case,
             cells,
-            said[f"{case.backend}/{case.recipe}"],
+            results.run.recipes[cells[0].recipe_id],
             results.run.roles,
             wrong[setup(case)],
         )
         for case, cells in groups.items()
     }
-
-
-def claims(results: Results) -> dict[str, Claims]:
-    """Each recipe's. Where the file does not hold them, its cells tell."""
-    recipes: dict[str, list[Cell]] = defaultdict(list)
-    for cell in results.cells:
-        recipes[f"{cell.backend}/{cell.recipe}"].append(cell)
-    return {name: results.run.recipes.get(name) or _told_by(own) for name, own in recipes.items()}
-
-
-def _told_by(cells: list[Cell]) -> Claims:
-    checks = {cell.check for cell in cells}
-    passed = [cell.metrics for cell in cells if cell.status == "pass"]
-    shares = [
-        each.get("bytes_per_rank", 0) / each["float_bytes_per_rank"]
-        for each in passed
-        if each.get("float_bytes_per_rank")
-    ]
-    saves = min(shares, default=0) < _SAVES
-    # Only frozen recipes have `adapter_resume`, which came with `resume`.
-    frozen = "adapter_resume" in checks or (saves and "resume" not in checks)
-    return Claims(trainable=not frozen, saves_memory=saves)

@@ -129,9 +129,10 @@ def parser() -> argparse.ArgumentParser:
         joining.add_argument("--out", metavar="DIR", type=Path, required=True)
     report.add_argument("--format", choices=FORMATS, action="append", help="default: html")
 
-    explain = command("explain", "say why a set-up or a traceback fails, and what works instead")
+    explain = command("explain", "say whether a set-up works, or why a traceback happens")
     explain.add_argument("prefix", metavar="QUESTION", nargs="*", help="QLoRA FSDP2, or an id")
-    explain.add_argument("--all", action="store_true", help="add the evidence, and every finding")
+    explain.add_argument("--all", action="store_true", help="every row, and the evidence")
+    explain.add_argument("--format", choices=("text", "json"), default="text")
     explain.add_argument("--error", metavar="FILE", help="a traceback; - for standard input")
 
     add = command("fix", "run your own job, and make its quantized model shard").add_argument

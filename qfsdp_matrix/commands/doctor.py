@@ -10,7 +10,7 @@ from qfsdp_matrix.commands.session import Session
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.plugins import Backend
 from qfsdp_matrix.planning.settings import Execution, Selection
-from qfsdp_matrix.report import terminal
+from qfsdp_matrix.report.answers import terminal
 from qfsdp_matrix.results.cells import Environment
 from qfsdp_matrix.runner.environment import obstacle
 

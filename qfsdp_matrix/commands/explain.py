@@ -2,14 +2,16 @@
 
 import argparse
 import codecs
+import json
 import sys
 from pathlib import Path
 
-from qfsdp_matrix.analysis import matching, questions, stacks, works
-from qfsdp_matrix.analysis.questions import Question
+from qfsdp_matrix.analysis import matching, questions, stacks, words
+from qfsdp_matrix.analysis.questions import Question, Reply
+from qfsdp_matrix.analysis.table import PLAIN, Table
 from qfsdp_matrix.commands import recorded_runs
 from qfsdp_matrix.errors import UsageError, unknown
-from qfsdp_matrix.report import answer, explanation
+from qfsdp_matrix.report.answers import explanation, rows
 from qfsdp_matrix.report.text import printable
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import Cell, Results
@@ -22,6 +24,8 @@ def main(args: argparse.Namespace) -> int:
     if bool(args.prefix) == bool(args.error):
         raise UsageError("give either a question, such as QLoRA FSDP2, or --error FILE")
     if args.error:
+        if args.format == "json":
+            raise UsageError("--format json is for a question or an id, and not for --error")
         text, is_known = of_error(_read(args.error), args.results)
         print(text)
         return int(not is_known)
@@ -31,52 +35,77 @@ def main(args: argparse.Namespace) -> int:
             f"the question is over {questions.LONGEST} characters; a log goes to --error"
         )
     runs = recorded_runs.load(args.results)
-    if "/" in typed:
-        for run in runs:
-            by_id = {cell.id: cell for cell in run.cells}
-            if cells := [by_id[cell_id] for cell_id in ids.select(typed, by_id)]:
-                print(_verdict(questions.about(cells, run), run) or _NOT_SHARDED, end="\n\n")
-                print(explanation.of_cells(typed, cells, _source(args.results, run, runs, cells)))
-                return 0
-    return _of_question(typed, runs, args)
-
-
-def _of_question(typed: str, runs: list[Results], args: argparse.Namespace) -> int:
-    question = questions.understand(typed, runs)
+    for run in runs if "/" in typed else ():
+        by_id = {cell.id: cell for cell in run.cells}
+        if cells := [by_id[cell_id] for cell_id in ids.select(typed, by_id)]:
+            return _of_cells(typed, cells, Table(run), runs, args)
+    question = questions.understand(typed, words.spellings(runs))
     backends = {cell.backend for cell in runs[0].cells}
-    if question.aside and " " not in typed and typed.split("/")[0] in backends:
-        nearest = ids.prefixes((cell.id for cell in runs[0].cells), typed)
-        raise unknown("id prefix", typed, nearest)
-    print(printable(answer.understood(question)), end="\n\n")
-    for run in runs if question.words and not question.untested else []:
-        verdict, cells = _verdict(question, run), _cells(question, run)
-        only_ops = cells and not any(cell.fsdp for cell in cells)
-        if verdict or only_ops:
-            source = _source(args.results, run, runs, cells)
-            if (args.all or question.values("check") or only_ops) and cells:
-                print(verdict or _NOT_SHARDED, end="\n\n")
-                print(explanation.of_cells(typed, cells, source))
-            else:
-                print("\n".join(filter(None, [verdict, source.differences])))
-            return 0
-    print(printable(answer.without_a_verdict(question)))
-    return 1
+    if question.not_understood and " " not in typed and typed.split("/")[0] in backends:
+        raise unknown("id prefix", typed, ids.prefixes((c.id for c in runs[0].cells), typed))
+    return _of_question(typed, question, runs, args)
 
 
-def _verdict(question: Question, run: Results) -> str:
-    every = works.assess(run)
-    found = answer.fitting(question, every)
-    return printable(answer.text(question, found, run, every)) if found else ""
+def _of_cells(
+    typed: str, cells: list[Cell], table: Table, runs: list[Results], args: argparse.Namespace
+) -> int:
+    """The rows of the cells that have the fewest options, and then the evidence of all."""
+    setups = dict.fromkeys(table.setup_of(case) for case in {c.case: 0 for c in cells if c.fsdp})
+    fewest = min((len(setup.options) for setup in setups), default=0)
+    own = [table.row(setup) for setup in setups if len(setup.options) == fewest]
+    reply = questions.in_order(Question(), own)
+    if args.format == "json":
+        print(json.dumps(rows.as_json(reply, table), indent=2))
+        return 0
+    print(rows.with_notes(reply, table, args.all) if own else _NOT_SHARDED, end="\n\n")
+    print(explanation.of_cells(typed, cells, _source(args.results, table.results, runs, cells)))
+    return 0
+
+
+def _of_question(
+    typed: str, question: Question, runs: list[Results], args: argparse.Namespace
+) -> int:
+    reply, table = _first_reply(question, runs)
+    if args.format == "json":
+        print(json.dumps(rows.as_json(reply, table), indent=2))
+        return int(reply.verdict == "not_tested")
+    cells = _cells(question, table.results)
+    source = _source(args.results, table.results, runs, cells)
+    only_ops = cells and not any(cell.fsdp for cell in cells)
+    if (
+        only_ops
+        and question.words
+        and not (question.not_understood or question.of_kind("untested"))
+    ):
+        print("\n\n".join([_NOT_SHARDED, explanation.of_cells(typed, cells, source)]))
+        return 0
+    print(rows.answer(reply, table, args.all))
+    if reply.rows and cells and (args.all or question.values("check")):
+        print(f"\n{explanation.of_cells(typed, cells, source)}")
+    elif reply.rows and source.differences:
+        print(source.differences)
+    return int(reply.verdict == "not_tested")
+
+
+def _first_reply(question: Question, runs: list[Results]) -> tuple[Reply, Table]:
+    """From the first run that has a verdict, or else from the first run."""
+    replies = []
+    for table in map(Table, runs):
+        replies.append((questions.reply(question, table), table))
+        if replies[-1][0].verdict != "not_tested":
+            return replies[-1]
+    return replies[0]
 
 
 def _cells(question: Question, run: Results) -> list[Cell]:
-    recipes, scenarios = {*question.recipes}, {*question.values("scenario")}
-    wanted = {kind: question.values(kind) for kind in ("fsdp", "order", "check")}
+    recipes = {*question.recipes(dict.fromkeys(cell.recipe_id for cell in run.cells))}
+    names = {*question.values("option"), *question.values("way")} - {PLAIN}
+    wanted = {kind: question.values(kind) for kind in ("fsdp", "check")}
     return [
         cell
         for cell in run.cells
-        if f"{cell.backend}/{cell.recipe}" in recipes
-        if not scenarios or not scenarios.isdisjoint(cell.case.scenarios)
+        if cell.recipe_id in recipes
+        if not names or not names.isdisjoint([cell.order, *(cell.scenario or "").split("+")])
         if all(getattr(cell, kind) in values for kind, values in wanted.items() if values)
     ]
 

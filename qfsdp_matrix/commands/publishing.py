@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qfsdp_matrix.report import html
+from qfsdp_matrix.report.page import html
 from qfsdp_matrix.results.cells import Results
 from qfsdp_matrix.results.folder import PAGE, Output, set_aside
 

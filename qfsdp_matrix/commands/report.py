@@ -3,15 +3,16 @@
 import argparse
 
 from qfsdp_matrix.errors import UsageError
-from qfsdp_matrix.report import exports, html
+from qfsdp_matrix.report.exports import formats
+from qfsdp_matrix.report.page import html
 from qfsdp_matrix.results import files
 
 # The byte order mark tells a spreadsheet that the file is UTF-8.
 _FORMATS = {
     "html": ("index.html", html.render, "utf-8"),
-    "markdown": ("report.md", exports.markdown, "utf-8"),
-    "csv": ("report.csv", exports.csv, "utf-8-sig"),
-    "junit": ("junit.xml", exports.junit, "utf-8"),
+    "markdown": ("report.md", formats.markdown, "utf-8"),
+    "csv": ("report.csv", formats.csv, "utf-8-sig"),
+    "junit": ("junit.xml", formats.junit, "utf-8"),
 }
 
 

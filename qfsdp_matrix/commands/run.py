@@ -17,7 +17,7 @@ from qfsdp_matrix.errors import RunStopped, UsageError
 from qfsdp_matrix.planning import plan
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.settings import Execution, Selection
-from qfsdp_matrix.report import terminal
+from qfsdp_matrix.report.answers import terminal
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.cells import Results
 from qfsdp_matrix.results.folder import PAGE, SELECTION, Output, set_aside

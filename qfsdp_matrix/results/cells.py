@@ -76,6 +76,10 @@ class Cell(Outcome):
     def case(self) -> ids.Case:
         return ids.parse(self.id)[0]
 
+    @property
+    def recipe_id(self) -> str:
+        return f"{self.backend}/{self.recipe}"
+
     @model_validator(mode="after")
     def _axes_from_id(self) -> Self:
         case, check = ids.parse(self.id)

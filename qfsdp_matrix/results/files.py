@@ -12,6 +12,7 @@ from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.results import ids, packing
 from qfsdp_matrix.results.cells import FORMAT, Cell, Outcome, Results
 from qfsdp_matrix.results.signatures import by_signature
+from qfsdp_matrix.results.upgrade import upgrade
 
 NAME = "results.json"
 JOURNAL = "cells.jsonl"
@@ -42,6 +43,7 @@ def load(path: Path) -> Results:
             # What follows the last newline was cut off by the kill.
             later = map(Cell.model_validate_json, journal.read_bytes().split(b"\n")[:-1])
             results.cells = list({cell.id: cell for cell in (*results.cells, *later)}.values())
+        upgrade(results)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     except ValidationError as error:

@@ -8,7 +8,6 @@ from functools import lru_cache
 from qfsdp_matrix.results.cells import Cell, Outcome, Roles
 
 _BUILD_STAGES = ("import", "reference", "quantize", "shard")
-_SETUP = re.compile(r" \(fsdp\d, quantized .*\)$")  # how causes end in runs of suite version 1
 _VARYING = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -37,11 +36,7 @@ def normalize(message: str, limit: int = 160) -> str:
 
 def symptom(outcome: Outcome) -> tuple[str, str, str]:
     """Equal for two outcomes that fail the same way, whatever the rank or the stage."""
-    return (
-        outcome.status,
-        _SETUP.sub("", outcome.cause) or normalize(outcome.message),
-        outcome.frame,
-    )
+    return outcome.status, outcome.cause or normalize(outcome.message), outcome.frame
 
 
 def signature(cell: Cell, scope: str = "") -> str:

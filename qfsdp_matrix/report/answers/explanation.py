@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qfsdp_matrix.analysis import caveats, stacks
+from qfsdp_matrix.analysis.advice import Adviser
 from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command, titles
 from qfsdp_matrix.analysis.matching import Match
-from qfsdp_matrix.analysis.nearest import Neighbours
 from qfsdp_matrix.analysis.notes import KnownError, note_for
+from qfsdp_matrix.analysis.table import Table
 from qfsdp_matrix.report import text
 from qfsdp_matrix.report.text import labelled, one_line, plural, printable, stack_line
 from qfsdp_matrix.results.cells import RED, WORST_FIRST, Cell, Results
@@ -40,14 +41,14 @@ def of_cells(prefix: str, cells: list[Cell], source: Source) -> str:
     run = source.run
     facts = [*source.lines(cells), _tally(prefix, cells), *_red_elsewhere(cells, source.runs)]
     facts += [f"In some of these cells, {limit}" for limit in caveats.of_cells(cells, run)]
-    found = _findings(findings(run, cells), source, Neighbours(run))
+    found = _findings(findings(run, cells), source)
     return printable("\n\n".join(["\n".join(facts), *found]))
 
 
 def of_matches(matches: list[Match], source: Source) -> str:
     found = [match.finding for match in matches]
     heading = "\n".join(source.lines([finding.example for finding in found]))
-    return printable("\n\n".join([heading, *_findings(found, source, Neighbours(source.run))]))
+    return printable("\n\n".join([heading, *_findings(found, source)]))
 
 
 def of_known_errors(errors: list[KnownError]) -> str:
@@ -63,10 +64,11 @@ def of_no_match(related: list[Match]) -> str:
     return printable("\n".join([_NO_MATCH, *heading * bool(lines), *lines]))
 
 
-def _findings(found: list[Finding], source: Source, neighbours: Neighbours) -> list[str]:
+def _findings(found: list[Finding], source: Source) -> list[str]:
+    adviser = Adviser(Table(source.run))
     by_id = [{cell.id: cell for cell in run.cells} for run in source.runs]
     parts = [
-        labelled(_describe(finding, source, by_id, neighbours), column=16)
+        labelled(_describe(finding, source, by_id, adviser), column=16)
         for finding in found[:_MOST_FINDINGS]
     ]
     if more := found[_MOST_FINDINGS:]:
@@ -84,7 +86,7 @@ def _tally(prefix: str, cells: list[Cell]) -> str:
 
 
 def _describe(
-    finding: Finding, source: Source, by_id: list[dict[str, Cell]], neighbours: Neighbours
+    finding: Finding, source: Source, by_id: list[dict[str, Cell]], adviser: Adviser
 ) -> Iterator[tuple[str, str]]:
     cell = finding.example
     yield "", text.heading(finding)
@@ -109,22 +111,13 @@ def _describe(
         if there:
             seen[_FATES[fate]][stack_line(run, [there])] = None
     yield from ((label, "\n".join(found)) for label, found in seen.items() if found)
-    if note and note.versions:
-        yield "releases", note.releases
     if note and note.advice:
         yield "instead", note.advice
-    yield "passed", _ways_out(cell, neighbours, source.run)
+    if passed := adviser.passing(cell):
+        yield "passed", "\n".join(other.id for other in passed)
     if note and note.upstream:
         yield "upstream", note.upstream
     yield "rerun", rerun_command(cell, source.run)
-
-
-def _ways_out(cell: Cell, neighbours: Neighbours, run: Results) -> str:
-    """The nearest with the cure, and the nearest without it."""
-    nearest: dict[bool, str] = {}
-    for other in neighbours.of(cell):
-        nearest.setdefault(run.run.roles.cure in other.case.scenarios, other.id)
-    return "\n".join(nearest.values()) or "no set-up serves the same purpose in this scenario"
 
 
 def _red_elsewhere(cells: list[Cell], runs: Sequence[Results]) -> list[str]:

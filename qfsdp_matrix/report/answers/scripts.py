@@ -32,7 +32,7 @@ def for_setup(each: Assessment, purpose: str, every: dict[Case, Assessment]) -> 
     """It always uses `shardable`, since no such set-up is sound through transformers without."""
     case = each.case
     recipe = f"{case.backend}/{case.recipe}"
-    if recipe not in ARGUMENTS or not {*case.scenarios} <= _COVERED:
+    if recipe not in ARGUMENTS or not each.works_for(purpose) or not {*case.scenarios} <= _COVERED:
         return None
     cured = every.get(works.in_scenario(case, each.roles.cure))
     return written(recipe, purpose, case.fsdp or "") if cured and cured.works_for(purpose) else None

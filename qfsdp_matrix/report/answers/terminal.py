@@ -6,13 +6,16 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
+from rich.table import Column
+from rich.table import Table as Grid
 from rich.text import Text
 
-from qfsdp_matrix.analysis import words, works
+from qfsdp_matrix.analysis import questions, words
 from qfsdp_matrix.analysis.findings import Finding, findings
-from qfsdp_matrix.report import pivot, text, verdicts
-from qfsdp_matrix.report.text import caveat_lines, labelled, one_line, plural, printable, stack_line
+from qfsdp_matrix.analysis.table import Table, worst
+from qfsdp_matrix.report import pivot, text
+from qfsdp_matrix.report.answers import rows
+from qfsdp_matrix.report.text import caveat_lines, one_line, plural, printable, stack_line
 from qfsdp_matrix.results.cells import LOUD, RED, Cell, Results
 
 _STYLES = {
@@ -22,7 +25,7 @@ _STYLES = {
     "unsupported": "yellow",
 } | dict.fromkeys(LOUD, "red")
 _MOST_OF_A_KIND = 4
-_MOST_SET_UPS = 2
+_MOST_ROWS = 4
 _QUIET_SECONDS = 10
 
 
@@ -93,33 +96,29 @@ def _causes(found: list[Finding]) -> Iterator[str]:
 
 
 def what_it_found(results: Results) -> str:
-    """The failing set-ups of the most used formats, and whether the cure mends them."""
-    every, recipes = works.assess(results), words.recipes_of([results])
-    plain = [each for each in every.values() if each.case.scenario == each.roles.scenario]
-    plain.sort(
-        key=lambda a: (a.case.order == "after", recipes.index(f"{a.case.backend}/{a.case.recipe}"))
-    )
-    rows = []
-    for label, statuses in {"Silently wrong": {"wrong"}, "Raises": LOUD}.items():
-        failing = [(each, [c for c in each.cells if c.status in statuses]) for each in plain]
-        for each, cells in [pair for pair in failing if pair[1]][:_MOST_SET_UPS]:
-            cured = every.get(works.with_cure(each.case, each.roles))
-            passed = {c.check for c in cured.cells if c.status == "pass"} if cured else set()
-            is_mended = cured and not cured.is_red and {cell.check for cell in cells} <= passed
-            cure = " shardable.prepare_ cures it." * bool(is_mended)
-            rows.append((label, f"{verdicts.name(each.case)}. {verdicts.why(cells[0])}{cure}"))
-    return "\nAmong what it found:\n" + labelled(rows) if rows else ""
+    """The worst few rows of the table, of the most used formats."""
+    table = Table(results)
+    places = words.most_used_first(recipe for recipe, _ in table.setups)
+    ran = dict.fromkeys(table.setup_of(case) for case in table.assessments)
+    simplest = sorted(ran, key=lambda setup: (len(setup.options), places.index(setup.recipe)))
+    red = [row for row in map(table.row, simplest) if worst(row.marks).is_red]
+    plain = [row for row in red if len(row.setup.options) == len(red[0].setup.options)]
+    reply = questions.in_order(questions.Question(), plain)
+    if not reply.rows:
+        return ""
+    fix = f"\nTo run a job with fix:  {rows.FIX}" if any(row.fixed for row in plain) else ""
+    return f"\nAmong what it found:\n{rows.grid(reply.rows[:_MOST_ROWS], table)}{fix}"
 
 
-def _matrix(results: Results) -> Table:
+def _matrix(results: Results) -> Grid:
     """Short of room, the squares wrap. Names stay whole, since some differ only at the end."""
     grid = pivot.overview(results.cells)
-    table = Table(Column("recipe", no_wrap=True), box=None, padding=(0, 1, 0, 0), pad_edge=False)
+    table = Grid(Column("recipe", no_wrap=True), box=None, padding=(0, 1, 0, 0), pad_edge=False)
     for setup in grid.columns:
         table.add_column(setup.replace(" ", "\n"), overflow="fold")
-    for backend, rows in grid.groupby(lambda name: name.partition("/")[0], sort=False):
+    for backend, own in grid.groupby(lambda name: name.partition("/")[0], sort=False):
         table.add_row(Text(backend, "bold"))
-        for name, squares in rows.iterrows():
+        for name, squares in own.iterrows():
             styled = (
                 Text(square, _STYLES.get(square.partition(" ")[0], "dim")) for square in squares
             )

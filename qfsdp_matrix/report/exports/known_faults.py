@@ -39,7 +39,7 @@ def _row(note: Note, cell: Cell) -> str:
     link = f"([upstream]({note.upstream}))" if note.upstream else ""
     evidence = "" if cell.status == "wrong" else cell.message.partition("\n")[0]
     columns = (
-        " ".join(filter(None, [note.cause, note.versions, link])),
+        " ".join(filter(None, [note.cause, link])),
         note.advice,
         "<br>".join(code(text, 100) for text in (cell.id, evidence) if text),
     )

@@ -2,10 +2,10 @@
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const WORST_FIRST = DATA.statuses;
 
-const CASES = DATA.cases.map(([backend, recipe, fsdp, order, scenario, ranks]) => {
+const CASES = DATA.cases.map(([backend, recipe, fsdp, order, scenario, ranks, way, options]) => {
   const name = `${backend}/${recipe}`;
   const setup = fsdp && `${name}/${fsdp}/${order}`;
-  return { backend, recipe, fsdp, order, scenario, ranks, name, setup, case: setup ? `${setup}/${scenario}/w${ranks}` : `${name}/op` };
+  return { backend, recipe, fsdp, order, scenario, ranks, way, options, name, setup, case: setup ? `${setup}/${scenario}/w${ranks}` : `${name}/op` };
 });
 const CELLS = DATA.cells.map(([caseIndex, check], index) =>
   Object.assign(Object.create(CASES[caseIndex]), { id: `${CASES[caseIndex].case}/${check}`, index, check }));
@@ -17,6 +17,9 @@ const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count ==
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const some = (names, most = 3) => names.slice(0, most).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
 
+const percent = (value) => `${Number((100 * value).toPrecision(2))}%`;
+const scenarioName = (name) => DATA.scenarios[name] ?? name;
+
 const place = { path: "", query: new URLSearchParams() };
 
 function readAddress() {
@@ -27,7 +30,7 @@ function readAddress() {
     place.path = path;
   }
   place.query = new URLSearchParams(query.join("?"));
-  place.run = place.question = place.pasted = undefined;
+  place.run = place.question = place.pasted = place.literal = undefined;
 }
 
 // A link keeps the run, and nothing else. It always names the run, since others may join the page.
@@ -38,8 +41,7 @@ function address(path, changes = {}) {
 }
 const changed = (changes) => address(place.path, { ...Object.fromEntries(place.query), ...changes });
 
-// Older pages' links give a run's position.
-const runNamed = (key) => DATA.runs.find((run) => run.key === key) ?? (/^\d+$/.test(key ?? "") ? DATA.runs[key] : undefined);
+const runNamed = (key) => DATA.runs.find((run) => run.key === key);
 const currentRun = () => (place.run ??= runNamed(place.query.get("run")) ?? DATA.runs[0]);
 const outcome = (cell, run = currentRun()) => DATA.outcomes[run.cells[cell.index]];
 const isPlain = (scenario) => scenario === currentRun().roles.scenario;
@@ -48,13 +50,6 @@ const noteOf = (result) => DATA.texts[result.note];
 const caveatsOf = (result) => DATA.texts[result.caveats] ?? [];
 const headline = (result) => noteOf(result)?.cause ?? result.cause ?? (result.message ?? "").split("\n")[0];
 const findingOf = (result, run = currentRun()) => run.findings.find((finding) => finding.signature === result.finding);
-
-// What Python worked out for each set-up in each scenario, best first, by `SETUP/SCENARIO`.
-const setups = () => (currentRun().assessed ??= new Map(currentRun().setups.map((each) => {
-  const made = { ...each, ...CASES[each.case], ...DATA.texts[each.said] };
-  return [`${made.setup}/${made.scenario}`, made];
-})));
-const isCured = (each) => each.cured === each.scenario;
 
 function code(index) {
   return DATA.texts[index]?.split(" ").flatMap((run) => {

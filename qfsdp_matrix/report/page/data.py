@@ -1,29 +1,28 @@
-"""The data that is embedded in the page: statuses, findings, and what works for each purpose.
-
-The page's script filters, groups and compares these, and chooses what each view shows.
-"""
+"""The data that is embedded in the page: cells, findings, and the rows of the table."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from qfsdp_matrix.analysis import caveats, matching, questions, recommending, stacks, words, works
+from qfsdp_matrix.analysis import caveats, matching, questions, stacks, words, works
+from qfsdp_matrix.analysis.advice import Adviser
 from qfsdp_matrix.analysis.findings import Finding, findings, rerun_command, titles
-from qfsdp_matrix.analysis.nearest import Neighbours
 from qfsdp_matrix.analysis.notes import KNOWN_ERRORS, note_for
+from qfsdp_matrix.analysis.table import COLUMNS, MARKS, Mark, Marks, Row, Table
 from qfsdp_matrix.analysis.tracebacks import squashed
 from qfsdp_matrix.analysis.works import Assessment
-from qfsdp_matrix.report import naming, scripts, verdicts
+from qfsdp_matrix.report import naming
+from qfsdp_matrix.report.answers import rows, scripts
+from qfsdp_matrix.report.page import memory
 from qfsdp_matrix.report.text import device_name, plural, stack_line, unfinished, without_fsdp
 from qfsdp_matrix.results import ids, packing
 from qfsdp_matrix.results.cells import WORST_FIRST, Cell, Results
-from qfsdp_matrix.results.ids import Case
 from qfsdp_matrix.results.signatures import symptom
 
 _SHOWN = {"status", "stage", "rank", "message", "cause", "frame", "tolerance", "metrics", "blame"}
 
 
-class _Table:
+class _Distinct:
     """Stores each distinct value once. Ten runs share most of their messages and tracebacks."""
 
     def __init__(self) -> None:
@@ -47,28 +46,38 @@ class PageData:
         self._parsed = [ids.parse(cell_id) for cell_id in every]
         cases = dict.fromkeys(case for case, _ in self._parsed)
         self._cases = {case: index for index, case in enumerate(cases)}
-        self._outcomes, self._texts = _Table(), _Table()
+        self._outcomes, self._texts = _Distinct(), _Distinct()
         self._lines: dict[str, int] = {}
 
     def whole(self) -> dict[str, Any]:
+        names, neighbours = naming.names(self._runs), stacks.neighbours(self._runs)
+        tables = [Table(run) for run in self._runs]
         runs = [
-            self._run(run) | {"key": key, "label": label, "compare": pair}
-            for run, (key, label), pair in zip(
-                self._runs, naming.names(self._runs), stacks.pairs(self._runs), strict=True
-            )
+            self._run(table) | {"key": key, "label": label, "neighbour": neighbour}
+            for table, (key, label), neighbour in zip(tables, names, neighbours, strict=True)
         ]
-        spellings, known = words.spellings(list(self._runs)), _Table()
-        scenarios = {name for case in self._cases for name in self._scenarios(case)}
-        labels = {f"{case.backend}/{case.recipe}": words.for_recipe(case) for case in self._cases}
+        spellings, known = words.spellings(self._runs), _Distinct()
+        setups = [tables[0].setup_of(case) for case in self._cases]
+        scenarios = {case.scenario for case in self._cases if case.scenario}
+        scenarios.update(*({setup.way, *setup.options} for setup in setups))
+        scenarios.update(*(word.values for word in spellings.values() if word.kind == "way"))
         return {
             "cells": [[self._cases[case], check] for case, check in self._parsed],
-            "cases": [list(vars(case).values()) for case in self._cases],
+            "cases": [
+                [*vars(case).values(), setup.way, sorted(setup.options)]
+                for case, setup in zip(self._cases, setups, strict=True)
+            ],
             "statuses": WORST_FIRST,
-            "uses": works.USES,
+            "columns": list(COLUMNS),
+            "marks": list(MARKS.items()),
+            "verdicts": questions.VERDICTS,
+            "ways": questions.SHOWN_WAYS,
+            "commands": {"fix": rows.FIX, "audit": rows.AUDIT},
+            "examples": rows.EXAMPLES,
             "spellings": {text: known.index(vars(word)) for text, word in spellings.items()},
             "words": known.values,
             "longestQuestion": questions.LONGEST,
-            "recipes": [[name, labels[name]] for name in words.recipes_of(self._runs)],
+            "longestSpelling": questions.LONGEST_SPELLING,
             "scenarios": {name: words.for_scenario(name) for name in sorted(scenarios)},
             "errors": [vars(each) | {"pattern": squashed(each.pasted)} for each in KNOWN_ERRORS],
             "outcomes": self._outcomes.values,
@@ -77,22 +86,17 @@ class PageData:
             "runs": runs,
         }
 
-    def _scenarios(self, case: Case) -> list[str]:
-        """Its own, and the same without the cure."""
-        rest = ids.combined({*case.scenarios} - {self._runs[0].run.roles.cure})
-        return list(filter(None, [case.scenario, rest]))
-
-    def _run(self, run: Results) -> dict[str, Any]:
-        every, found = works.assess(run), findings(run)
-        neighbours = Neighbours(run, every.values())
+    def _run(self, table: Table) -> dict[str, Any]:
+        run, adviser = table.results, Adviser(table)
+        found = findings(run)
         signatures = {cell.id: finding.signature for finding in found for cell in finding.cells}
         cells, nearest = [-1] * len(self._places), {}
         for cell in run.cells:
             place = self._places[cell.id]
             cells[place] = self._outcome(cell, run, signatures.get(cell.id))
-            if cell.status in works.FAILS and (near := next(neighbours.of(cell), None)):
-                nearest[place] = self._places[near.id]
-        named, ranked = titles(found), sorted(every.values(), key=recommending.rank)
+            if cell.status in works.FAILS and (passed := adviser.passing(cell)):
+                nearest[place] = self._places[passed[0].id]
+        named = titles(found)
         return {
             "environment": run.environment.model_dump(mode="json"),
             "device": device_name(run.environment),
@@ -110,7 +114,16 @@ class PageData:
             "nearest": nearest,
             "roles": run.run.roles.model_dump(),
             "findings": [self._finding(each, named[each.signature], run) for each in found],
-            "setups": [self._setup(each, run, every) for each in ranked],
+            "formats": [
+                self._format(recipe, table, adviser)
+                for recipe in words.most_used_first(recipe for recipe, _ in table.setups)
+            ],
+            "code": {
+                each.case.id: self._code_for(each, table)
+                for each in table.assessments.values()
+                if any(map(each.works_for, works.PURPOSES))
+            },
+            "memory": memory.bars(table),
         }
 
     def _scope(self, run: Results) -> dict[str, str]:
@@ -132,12 +145,13 @@ class PageData:
             outcome["caveats"] = self._texts.index(said)
         if signature:
             outcome |= {"finding": signature, "traceback": self._texts.index(cell.traceback)}
+            outcome["why"] = self._texts.index(Mark(cell=cell).why)
             if cell.status != "untested":
                 outcome["symptom"] = self._texts.index(symptom(cell)[:2])
             if alone := without_fsdp(cell):
                 outcome["alone"] = alone
             if note := note_for(cell):
-                shown = ("cause", "advice", "upstream", "releases")
+                shown = ("cause", "advice", "upstream")
                 outcome["note"] = self._texts.index({name: getattr(note, name) for name in shown})
         return self._outcomes.index(outcome)
 
@@ -166,31 +180,37 @@ class PageData:
     def _stack(self, run: Results, cell: Cell) -> int:
         return self._texts.index(stack_line(run, [cell]))
 
-    def _setup(
-        self, each: Assessment, run: Results, every: dict[Case, Assessment]
-    ) -> dict[str, Any]:
-        answers = {use: each.on_gpus(use) for use in each.answers}
-        faults = {verdicts.why(cell): note_for(cell) for cell in each.faults}
-        purposes = [use for use in works.PURPOSES if each.works_for(use)]
-        written = {use: scripts.for_setup(each, use, every) for use in purposes}
-        said = {
-            "answers": {
-                use: [a.status, verdicts.plainly(a), verdicts.why(a.cell) if a.cell else ""]
-                for use, a in answers.items()
-            },
-            "faults": [[why, note and note.advice] for why, note in faults.items()],
-            "harm": len(each.faults),
-            "silent": caveats.silent(each),
-            "elsewhere": caveats.also_wrong([each]),
-            "caveats": caveats.of_cells(each.cells, run),
-            "scripts": {use: self._code(text) for use, text in written.items() if text},
-        }
+    def _format(self, recipe: str, table: Table, adviser: Adviser) -> dict[str, Any]:
+        setups = (s for fsdp in ids.GENERATIONS for s in table.setups.get((recipe, fsdp), ()))
         return {
-            "case": self._cases[each.case],
-            "said": self._texts.index(said),
-            "cured": works.with_cure(each.case, each.roles).scenario,
-            "share": each.share and round(each.share, 5),
-            "saves": each.saves_memory,
-            "error": each.metric("quantization_error"),
-            "code": self._code(run.snippets.get(each.case.id)),
+            "recipe": recipe,
+            "setting": words.setting(recipe),
+            "weights": "trainable" if table.results.run.recipes[recipe].trainable else "frozen",
+            "rows": [self._row(table.row(setup), table, adviser) for setup in setups],
         }
+
+    def _row(self, row: Row, table: Table, adviser: Adviser) -> dict[str, Any]:
+        advice = [[each.text, each.evidence.case.id] for each in adviser.of(row)]
+        said = {"advice": advice, "worse": table.worse_with(row), "limits": table.limits(row)}
+        return {
+            "fsdp": row.setup.fsdp,
+            "way": row.setup.way,
+            "options": sorted(row.setup.options),
+            "marks": self._marks(row.marks),
+            "fixed": self._marks(row.fixed),
+            **{name: self._texts.index(value) for name, value in said.items()},
+        }
+
+    def _marks(self, marks: Marks) -> list[list[int | str | None] | None]:
+        """For each column: its mark's rank, its cell, and the simpler set-up that it is from."""
+
+        def packed(mark: Mark) -> list[int | str | None]:
+            place = self._places[mark.cell.id] if mark.cell else None
+            return [mark.rank, place, mark.seen_in.how] if mark.seen_in else [mark.rank, place]
+
+        return [packed(marks[column]) if column in marks else None for column in COLUMNS]
+
+    def _code_for(self, each: Assessment, table: Table) -> dict[str, int | None]:
+        written = {use: scripts.for_setup(each, use, table.assessments) for use in works.PURPOSES}
+        code = {"lines": table.results.snippets.get(each.case.id), **written}
+        return {name: self._code(text) for name, text in code.items() if text}

@@ -18,11 +18,11 @@ function bugReport(finding, cell) {
   return [
     `### ${cell.id}: ${result.status}`, noteOf(result)?.cause,
     `**Versions:** ${[run.stack, run.environment.python && `Python ${run.environment.python}`, run.environment.collectives, processor].filter(Boolean).join("; ")}`,
-    noteOf(result)?.releases && `**Releases affected:** ${noteOf(result).releases}`,
     `**Expected:** ${cell.setup ? `the sharded model gives what the unsharded one does, in the check \`${cell.check}\`` : `\`${cell.check}\` keeps the weight's type, and gives what it does on the dequantized weight`}.`,
     `**Actual:** ${result.status}, at the stage ${result.stage ?? "none"}, on rank ${result.rank ?? "none"}.`, fenced(result.message ?? ""),
-    ...(finding.script === null ? ["To reproduce, with qfsdp-matrix installed:", fenced(rerun(cell))]
+    ...(finding.script === null ? []
       : [`To reproduce, save this and run it with \`python\`. It starts its own ranks, and exits 1 while the fault is there.${which}`, fenced(code(finding.script), "python")]),
+    "To run this very cell, in a checkout of qfsdp-matrix and with the versions above:", fenced(`pip install .\n${rerun(cell)}`),
     DATA.texts[result.traceback] && fenced(DATA.texts[result.traceback]),
   ].filter(Boolean).join("\n\n");
 }
@@ -56,16 +56,15 @@ function cellView(cell) {
     ...Object.entries(metrics).map(([name, value]) => [name.replaceAll("_", " "), Array.isArray(value) ? value.join(", ") || "none" : value]),
   ].filter(([, value]) => value !== undefined);
   const nearest = CELLS[currentRun().nearest[cell.index]];
-  const silent = result.status === "pass" && setups().get(`${cell.setup}/${cell.scenario}`)?.silent;
+  const mark = result.status === "pass" && cell.setup && worst(marksOf(cell));
   const [finding, stack] = [findingOf(result), DATA.texts[result.traceback]];
   return [
     title,
     h("div", { class: `card ${result.status === "wrong" ? "silent" : ""}` },
       h("p", { class: "lead" }, badge(result.status), " ", headline(result) || STATUSES[result.status][2]),
       result.message && result.message !== headline(result) && h("pre", null, result.message), advice(result),
-      silent && h("p", null, alarm(`But this set-up is ${silent}.`)), caveatsOf(result).map(caveat),
-      !["pass", "untested"].includes(result.status) && h("p", null, h("strong", null, "Nearest set-up that passed: "),
-        nearest ? link(nearest.id) : "none in this run serves the same purpose"),
+      isRed(mark) && h("p", null, alarm("But this set-up fails in another use: "), markBadge(mark)), caveatsOf(result).map(caveat),
+      nearest && h("p", null, h("strong", null, "Nearest set-up that passed: "), link(nearest.id)),
       finding && h("p", null, link(`finding/${result.finding}`, "Every cell with this cause"))),
     facts.length > 0 && h("dl", null, facts.map(([name, value]) => [h("dt", null, capital(name)), h("dd", null, figure(value))])),
     h("h2", null, "Run it again"), h("pre", null, rerun(cell)), copyButton("Copy the command", () => rerun(cell)),

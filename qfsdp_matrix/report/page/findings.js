@@ -36,7 +36,7 @@ function findingView(signature) {
   return [
     h("h1", null, finding.title), h("p", { class: "lead" }, badge(result.status), " ", note?.cause),
     h("pre", null, result.message), advice(result), caveatsOf(result).map(caveat), reporting(finding, cells.find((cell) => cell.index === finding.example) ?? cells[0]),
-    h("h2", null, "Versions"), note?.releases && h("p", null, note.releases),
+    h("h2", null, "Versions"),
     soft("Of the runs on this page, these could show it:"), table("This finding in each run", "", ["Stack", "This finding"], rows),
     soft(`Signature ${signature}. Stage: ${result.stage ?? "none"}. Innermost frame: ${result.frame ?? "none"}.`),
     cellList(cells),

@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from qfsdp_matrix.report import pivot
-from qfsdp_matrix.report.page_data import PageData
+from qfsdp_matrix.report.page.data import PageData
 from qfsdp_matrix.report.text import stack_line
 from qfsdp_matrix.results.cells import Results
 

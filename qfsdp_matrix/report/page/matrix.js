@@ -1,34 +1,35 @@
 // The grid, one square's scenarios, and op coverage.
 const SETUPS = [["fsdp1", "before"], ["fsdp1", "after"], ["fsdp2", "before"], ["fsdp2", "after"]];
-const SHORT = { inference: "infer", lora: "LoRA", training: "train", saving: "save" };
 
-function uses(each) {
-  if (!each) return badge("untested", "not run");
-  const own = Object.keys(SHORT).filter((use) => each.answers[use]);
-  const statuses = distinct(own, (use) => statusFor(each, use));
-  const alike = statuses.length === 1 && !["pass", "wrong"].includes(statuses[0]);
-  return [
-    alike ? badge(statuses[0]) : own.map((use) => badge(statusFor(each, use), SHORT[use])),
-    each.silent && alarm(`≠ ${each.silent.replace(" with no error", "")}`),
-    own.some((use) => statusFor(each, use) === "pass") && each.caveats.map((text) => h("span", { class: "caveat", title: text }, text.split(/[:;]/)[0])),
-  ];
+// The marks of the table for this cell's scenario: one if they are all alike.
+function uses(cell) {
+  const own = marksOf(cell).flatMap((mark, i) => (mark ? [[mark, DATA.columns[i]]] : []));
+  const alike = distinct(own, ([mark]) => mark.word).length === 1;
+  return alike ? markBadge(own[0][0], { plain: true }) : own.map(([mark, label]) => markBadge(mark, { label, plain: true }));
 }
 
 // Under a filter by status, a square says only where that status is.
 function square(cells, scenario) {
   const [{ setup }] = cells;
   const where = asked("scenario") === scenario ? distinct(cells, (cell) => cell.check) : distinct(cells, (cell) => cell.scenario);
-  const limits = asked("status") === "pass" && distinct(cells, (cell) => setups().get(`${setup}/${cell.scenario}`));
+  const { worse, limits } = marksOf(cells[0]).some((mark) => mark?.kind === WORKS.kind) ? rowOf(cells[0]) : { worse: [], limits: [] };
   return h("a", { class: "square", href: address(setup) }, unseen(`${setup}: `),
-    asked("status") ? badge(asked("status"), `in ${some(where, 2)}`) : uses(setups().get(`${setup}/${scenario}`)),
-    limits && limits.some((each) => each.silent) && alarm("≠ wrong elsewhere"),
-    limits && [...new Set(limits.flatMap((each) => each.caveats))].map((text) => h("span", { class: "caveat" }, text.split(/[:;]/)[0])));
+    asked("status") ? badge(asked("status"), `in ${some(where, 2)}`) : uses(cells[0]),
+    worse.length > 0 && h("span", { class: "caveat", title: worse.join(" ") }, "worse with some options"),
+    limits.map((text) => h("span", { class: "caveat", title: text }, text.split(/[:;]/)[0])));
+}
+
+// The scenario that the menu or the words ask for if this run has it, and else a note.
+function chosenScenario(scenarios) {
+  const named = [...valuesOf(question().words, "way").slice(0, 1), ...valuesOf(question().words, "option")];
+  const wanted = asked("scenario") || named.filter((name) => !["plain", "after"].includes(name)).sort().join("+");
+  if (!wanted || scenarios.includes(wanted)) return [wanted || scenarios[0]];
+  return [scenarios[0], h("p", { class: "alarm" }, `This run did not try it with ${wanted.split("+").map(scenarioName).join(" and ")}.`)];
 }
 
 function matrixView() {
   const scenarios = distinct(ranCells().filter((cell) => cell.setup), (cell) => cell.scenario).sort((a, b) => isPlain(b) - isPlain(a));
-  const [chosen, note] = chosenScenarios(scenarios);
-  const scenario = chosen.at(-1);
+  const [scenario, note] = chosenScenario(scenarios);
   const found = filtered(ranCells());
   const sharded = found.filter((cell) => cell.setup);
   const everywhere = asked("scenario") !== scenario && asked("status");
@@ -42,7 +43,7 @@ function matrixView() {
     const own = bySetup.get(`${first.name}/${fsdp}/${order}`);
     return h("td", null, own ? square(own, scenario) : unseen("none"));
   }));
-  const options = [...(asked("status") ? [["", "any"]] : []), ...scenarioOptions(scenarios)];
+  const options = [...(asked("status") ? [["", "any"]] : []), ...scenarios.map((name) => [name, scenarioName(name)])];
   return [
     h("h1", null, "The matrix"),
     h("div", { class: "filters" }, searchBox("nf4, torchao int8"), backendChoice(), choice("Scenario", "scenario", options, everywhere ? "" : scenario), statusChoice()),
@@ -53,7 +54,7 @@ function matrixView() {
       backends.map(([backend, own]) => h("tbody", null,
         h("tr", { class: "backend" }, h("th", { colspan: 5, scope: "rowgroup" }, backend)), own.map(row))))
       : h("p", null, "No sharded cell matches here. ", h("a", { href: address("ops", { q: asked("q") }) }, "See the op cells"), "."),
-    legend(), foundCells(found),
+    markLegend(), foundCells(found),
   ];
 }
 

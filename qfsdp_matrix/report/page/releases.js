@@ -1,5 +1,4 @@
 // One cell in every run, and what changed between two runs.
-const runOptions = () => DATA.runs.map((run) => [run.key, run.label]);
 
 function badgeIn(cell, run) {
   const result = outcome(cell, run);
@@ -22,14 +21,13 @@ function changeCard(cells, old, now) {
       paged(cells, (cell) => h("li", null, h("a", { href: address(cell.id, { run: now.key }) }, cell.id)), "ul", 20)));
 }
 
-const compared = () => ["from", "to"].map((key, i) => runNamed(asked(key)) ?? DATA.runs[currentRun().compare[i]]);
-
 function releasesView() {
   const title = h("h1", null, "Releases");
   if (DATA.runs.length < 2) {
     return [title, h("p", null, "This report holds one run. To compare several: ", h("code", null, "qfsdp-matrix report OLD NEW --out DIR"))];
   }
-  const [old, now] = compared();
+  const now = currentRun();
+  const old = runNamed(asked("from")) ?? DATA.runs[now.neighbour];
   const both = CELLS.filter((cell) => outcome(cell, old) && outcome(cell, now));
   const fits = [searcher(old), searcher(now)];
   const differs = (cell, key) => outcome(cell, old)[key] !== outcome(cell, now)[key];
@@ -41,15 +39,16 @@ function releasesView() {
   const differing = packages.filter((name) => old.versions[name] && now.versions[name] && old.versions[name] !== now.versions[name]);
   return [
     title,
-    h("div", { class: "filters" }, choice("From", "from", runOptions(), old.key), choice("To", "to", runOptions(), now.key), searchBox("bitsandbytes")),
+    table("Runs", "runs", ["Run", "Compare", ...packages, "Date"], DATA.runs.map((run) => [
+      h("a", { href: address("releases", { run: run.key }), "aria-current": run === now && "true" }, run.device),
+      run === now ? h("strong", null, "this run") : run === old ? h("strong", null, "from here") : h("a", { href: changed({ from: run.key }) }, "compare"),
+      ...packages.map((name) => run.versions[name] ?? "–"), run.date ?? "none"])),
+    h("h2", null, "What changed"),
     h("p", { id: "upgrade" }, differing.map((name) => `${name} ${old.versions[name]} → ${now.versions[name]}`).join("; ")),
+    h("div", { class: "filters" }, searchBox("bitsandbytes")),
     old.device !== now.device && h("p", { class: "alarm" }, `A change may be the device's doing: one run is on ${old.device}, and the other on ${now.device}.`),
     h("p", { role: "status" }, `${plural(moved.length - anew, "cell")} changed status, of the ${both.length.toLocaleString("en")} in both runs.`,
       anew > 0 && ` ${anew.toLocaleString("en")} more still fail, for a new reason.`),
     paged(groups, (cells) => changeCard(cells, old, now), "div", 20),
-    h("h2", null, "The runs"),
-    table("Runs", "", ["Run", ...packages, "Date"], DATA.runs.map((run) => [
-      h("a", { href: address("", { run: run.key }) }, `${run.device}, ${run.key}`),
-      ...packages.map((name) => run.versions[name] ?? "not run"), run.date ?? "none"])),
   ];
 }

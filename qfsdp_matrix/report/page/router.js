@@ -1,6 +1,6 @@
 // Draws the view that the address names.
 const VIEWS = new Map([
-  ["", ["Answer", answerView]], ["matrix", ["Matrix", matrixView]], ["findings", ["Findings", findingsView]], ["ops", ["Ops", opsView]],
+  ["", ["Table", frontView]], ["matrix", ["Matrix", matrixView]], ["findings", ["Findings", findingsView]], ["ops", ["Ops", opsView]],
   ["memory", ["Memory", memoryView]], ["releases", ["Releases", releasesView]],
 ]);
 
@@ -14,43 +14,37 @@ function view(path) {
   return oneSetup ? setupView(cells) : [h("h1", null, path), cellList(cells)];
 }
 
-// On a phone the versions fold away, so that the answer is on the first screen.
-function stackBar(open) {
-  const run = place.path === "releases" ? compared()[1] : currentRun();
+function warnings() {
   const lost = asked("run") && !runNamed(asked("run"));
+  return [alarm(currentRun().unfinished), lost && alarm(" The run that this link names is not on this page, so the first is shown.")];
+}
+
+function versions() {
+  const run = currentRun();
+  const other = (each) => h("li", null, h("a", { href: changed({ run: each.key, from: "" }), "aria-current": each === run && "true" }, each.label));
   return [
-    h("details", { open: (open || innerWidth > 760) && "" },
-      h("summary", null, h("span", { class: "device" }, run.device), " ", run.date && h("time", null, run.date)),
-      h("span", null, run.stack.slice(run.device.length + 2), ". ", run.scope.not), " ",
-      DATA.runs.length > 1 && choice("Run", "run", runOptions(), currentRun().key)),
-    alarm(run.unfinished), lost && alarm("The run that this link names is not on this page, so the first is shown."),
+    h("p", { id: "stack" }, `${run.stack}. `, run.date && h("time", null, `Run on ${run.date}. `), run.scope.not),
+    DATA.runs.length > 1 && h("details", null, h("summary", null, "Other runs"), h("ul", null, DATA.runs.map(other))),
   ];
 }
 
-function draw(picking = false) {
+function draw() {
   readAddress();
   // So that the address, as it is copied, names its run.
   if (!asked("run")) history.replaceState(null, "", changed({ run: currentRun().key }));
   const fill = (id, content) => document.getElementById(id).replaceChildren(...h("div", null, content).childNodes);
   fill("views", [...VIEWS].map(([path, [name]]) => h("a", { href: address(path), "aria-current": path === place.path && "page" }, name)));
-  fill("stack", stackBar(picking));
+  fill("device", currentRun().device);
+  fill("warnings", warnings());
+  fill("versions", versions());
   fill("main", view(place.path));
   document.title = `${document.querySelector("h1").textContent} · qfsdp-matrix`;
 }
 
-// Another run has its own pair to compare, and words that are typed overrule the menus.
-function outdatedBy(key, value) {
-  if (key === "run") return { from: "", to: "" };
-  if (key !== "q") return {};
-  const { ofKind, purposes } = understand(value);
-  const named = { scenario: ofKind("scenario"), fsdp: ofKind("fsdp"), backend: ofKind("library"), for: purposes.filter((name) => PURPOSES.has(name)) };
-  return Object.fromEntries(Object.keys(named).filter((name) => named[name].length).map((name) => [name, ""]));
-}
-
 function setQuery(key, value) {
   const caret = document.activeElement.selectionStart;
-  history.replaceState(null, "", changed({ [key]: value, ...outdatedBy(key, value) }));
-  draw(key === "run");
+  history.replaceState(null, "", changed({ [key]: value }));
+  draw();
   const field = document.getElementById(`filter-${key}`);
   field.focus();
   if (key === "q") field.setSelectionRange(caret, caret);

@@ -3,6 +3,14 @@ const asked = (key) => place.query.get(key) || "";
 const question = () => (place.question ??= understand(asked("q")));
 const textOf = (result) => (result.text ??=
   `${result.status} ${result.message ?? ""} ${noteOf(result)?.cause ?? ""} ${result.metrics?.missing ?? ""}`.toLowerCase());
+const SHORTEST_LITERAL = 12;
+
+// The outcomes whose message holds the very text that was typed, unless that is one of our words.
+function literal() {
+  const text = asked("q").trim().toLowerCase();
+  const isText = text.length >= SHORTEST_LITERAL && !SPELLINGS.has(text.replace(/[^\p{L}\p{N}]/gu, ""));
+  return (place.literal ??= new Set(isText ? DATA.outcomes.filter((result) => result.message?.toLowerCase().includes(text)) : []));
+}
 
 // A pasted message fits whatever its rank prefix, sizes, dtypes and names are.
 function pasted() {
@@ -16,22 +24,22 @@ function pasted() {
   });
 }
 
-// A cell fits by its id, by the error that it gave, or by what the words mean.
+// A cell fits by its id, by the text of its message, by an error like its own, or by every word.
 function searcher(run = currentRun()) {
   const typed = asked("q").trim().replace(/^#/, "");
   if (!typed) return () => true;
   if (typed.includes("/") && CELLS.some((cell) => cell.id.startsWith(typed))) return (cell) => cell.id.startsWith(typed);
+  if (literal().size) return (cell) => literal().has(outcome(cell, run));
   const signatures = pasted().findings.get(run).map((finding) => finding.signature);
   if (signatures.length) return (cell) => signatures.includes(outcome(cell, run).finding);
-  const { recipes, aside, values, ofKind } = question();
-  if (ofKind("untested").length) return () => false;
-  // Beside a format, a word that no message has is taken for a model's name.
-  const isSaid = (word) => !ofKind("format").length || DATA.outcomes.some((result) => textOf(result).includes(word));
-  const needed = aside.map((word) => word.toLowerCase()).filter(isSaid);
-  const [names, scenarios] = [new Set(recipes), values("scenario")];
-  const exact = ["fsdp", "order", "check"].map((kind) => [kind, values(kind)]).filter(([, own]) => own.length);
-  return (cell) => names.has(cell.name) && exact.every(([kind, own]) => own.includes(cell[kind]))
-    && scenarios.every((name) => cell.scenario?.split("+").includes(name))
+  const { words, unknown } = question();
+  if (!(words.length + unknown.length) || ofKind(words, "untested").length) return () => false;
+  const recipes = new Set(fittingRecipes(words, distinct(CASES, (each) => each.name)));
+  const [fsdp, ways, options, checks, statuses] = ["fsdp", "way", "option", "check", "status"].map((kind) => valuesOf(words, kind));
+  const among = (values, value) => !values.length || values.includes(value);
+  const needed = unknown.map((word) => word.toLowerCase());
+  return (cell) => recipes.has(cell.name) && among(fsdp, cell.fsdp) && among(ways, cell.way) && among(checks, cell.check)
+    && among(statuses, outcome(cell, run).status) && options.every((name) => cell.options.includes(name))
     && needed.every((word) => cell.id.toLowerCase().includes(word) || textOf(outcome(cell, run)).includes(word));
 }
 
@@ -44,15 +52,17 @@ function filtered(cells) {
 // What a pasted error may be, from the first run that has it.
 function pastedError() {
   const { errors, findings } = pasted();
-  const run = [currentRun(), ...DATA.runs].find((each) => findings.get(each).length);
+  const quoted = (each) => each.findings.filter((finding) => cellsOf(finding).some((cell) => literal().has(outcome(cell, each))));
+  const fitting = (each) => (literal().size ? quoted(each) : findings.get(each));
+  const run = [currentRun(), ...DATA.runs].find((each) => fitting(each).length);
   if (!errors.length && !run) return null;
   const card = (finding) => {
-    const notes = distinct(cellsOf(finding), (cell) => noteOf(outcome(cell, run))).filter(Boolean);
+    const note = noteOf(outcome(CELLS[finding.example], run));
     return h("article", { class: "card" }, h("h2", null, h("a", { href: address(`finding/${finding.signature}`, { run: run.key }) }, finding.title)),
-      notes.map((note) => h("p", null, `${note.cause} ${note.advice}`)), run !== currentRun() && soft(`Seen on ${run.stack}.`));
+      note && h("p", null, `${note.cause} ${note.advice}`), run !== currentRun() && soft(`Seen on ${run.stack}.`));
   };
   return h("section", { id: "pasted" },
     errors.map((error) => h("article", { class: "card" }, h("h2", null, error.doing), h("p", null, error.cause), h("p", null, error.advice))),
-    run && paged(findings.get(run), card, "div", 5),
+    run && paged(fitting(run), card, "div", 5),
     soft("Only the message was compared. ", h("code", null, "qfsdp-matrix explain --error FILE"), " compares the frames too."));
 }

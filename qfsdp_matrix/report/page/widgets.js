@@ -65,9 +65,9 @@ function choice(label, key, options, chosen = place.query.get(key)) {
 }
 
 const searchBox = (hint) =>
-  control("Search", "q", h("input", { type: "search", placeholder: hint, value: place.query.get("q") ?? "" }));
+  control("Search", "q", h("input", { type: "search", placeholder: hint, value: asked("q"), autocomplete: "off", spellcheck: "false" }));
 
-const backendChoice = (label = "Backend") => choice(label, "backend", anyOf(distinct(ranCells(), (cell) => cell.backend)));
+const backendChoice = () => choice("Library", "backend", anyOf(distinct(ranCells(), (cell) => cell.backend)));
 const statusChoice = () => choice("Status", "status", anyOf(WORST_FIRST));
 const alarm = (text) => text && h("span", { class: "alarm" }, text);
 const caveat = (text) => h("span", { class: "caveat" }, `${capital(text)}.`);
@@ -105,14 +105,16 @@ function codeBlock(summary, index, button) {
   return details;
 }
 
-// Long lists are drawn a page at a time, so that a view opens at once.
+// Long lists are drawn a page at a time, so that a view opens at once. `tag` may be an element.
 function paged(items, draw, tag = "div", size = 100) {
-  const list = h(tag);
+  const list = typeof tag === "string" ? h(tag) : tag;
+  let drawn = 0;
   const more = h("button", { type: "button", onclick: () => extend() });
   const extend = () => {
-    list.append(...items.slice(list.children.length, list.children.length + size).map(draw));
-    more.textContent = `Show more (${items.length - list.children.length} left)`;
-    more.hidden = list.children.length >= items.length;
+    list.append(...items.slice(drawn, drawn + size).map(draw));
+    drawn += size;
+    more.textContent = `Show more (${items.length - drawn} left)`;
+    more.hidden = drawn >= items.length;
   };
   extend();
   return [list, more];
