@@ -52,6 +52,8 @@ _ADDED = {
     "accelerate+mixed_dtypes": "bitsandbytes/qlora control/float_lora",
     "accelerate+prequantized": "bitsandbytes/qlora",
     "accelerate+rank0_load": "bitsandbytes/qlora",
+    "rank0_load+shardable": _POPULAR,
+    "accelerate+rank0_load+shardable": _POPULAR,
     "accelerate+mixed_bf16+mixed_dtypes+recompute+shardable+tied": "bitsandbytes/qlora",
     "mixed_bf16+recompute+shardable": _POPULAR,
     "cuda_copies": f"{_IN_16_BIT_FLOATS} control/*",

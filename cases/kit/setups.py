@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
 from . import models
 from .subjects import Subject
@@ -53,10 +52,6 @@ def needs(step: Step) -> list[str]:
 
 Load = Callable[[nn.Module, Callable[[nn.Module], nn.Module] | None, int], nn.Module]
 """Takes the float model, the way to quantize it if that comes now, and a seed for any adapters."""
-
-
-def wrap_these(model: nn.Module, units: list[nn.Module]) -> Any:
-    return partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
 
 
 def _full_state_dict(subject: Subject) -> Mapping[str, Any]:
@@ -100,8 +95,6 @@ class Sharding:
     """Keyword arguments for this generation of FSDP. A `Step` stands for what it returns."""
     adapters_apart: bool = False
     """Whether LoRA's layers are units of their own, beside the blocks."""
-    wrap_policy: Callable[[nn.Module, list[nn.Module]], Any] = wrap_these
-    """For FSDP1. Takes the model and its units."""
     full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict
     full_state_on_rank0_only: bool = False
     export: Callable[["Setup", Subject, Path], None] | None = None

@@ -1,10 +1,12 @@
 """Shards a model with either generation of FSDP."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
 from .setups import Setup
 from .torch_private import tree_map_only
@@ -13,6 +15,10 @@ from .torch_private import tree_map_only
 def adapter_layers(model: nn.Module) -> list[nn.Module]:
     named = model.named_modules()
     return [layer for name, layer in named if "lora" in name and [*layer.parameters(recurse=False)]]
+
+
+def wrap_these(units: list[nn.Module]) -> Any:
+    return partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
 
 
 def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False) -> nn.Module:
@@ -37,7 +43,7 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
         return model
     return fsdp.FullyShardedDataParallel(
         model,
-        auto_wrap_policy=sharding.wrap_policy(model, units),
+        auto_wrap_policy=wrap_these(units),
         device_id=setup.process.device,
         device_mesh=mesh,
         sync_module_states=sync,

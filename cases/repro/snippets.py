@@ -6,7 +6,6 @@ from pathlib import Path
 from qfsdp_matrix import Adapter, Recipe
 from qfsdp_matrix.suite import Case
 
-from ..kit.models import block_names
 from ..kit.scenarios import recompute, scale_by_stage
 from .printing import global_names, spelled
 from .steps import NAMES, Steps
@@ -119,15 +118,13 @@ def _prepare(steps: Steps) -> list[str]:
         config = [f"version={1 if first else 2}", *(f"{k}={v}" for k, v in options.items())]
         return [
             f"fsdp_config = {spelled('dict', config)}",
-            f"arguments = TrainingArguments(fsdp=True, fsdp_config=fsdp_config, bf16={mixed})",
+            'sharding = "full_shard auto_wrap"',
+            f"arguments = TrainingArguments(fsdp=sharding, fsdp_config=fsdp_config, bf16={mixed})",
             "trainer = Trainer(model, arguments, train_dataset=dataset)",
             "trainer.train()",
         ]
     options["auto_wrap_policy"] = '"transformer_based_wrap"'
-    if first and sharding.after_quantizing:
-        units = f"map(model.get_submodule, {steps.call(block_names, 'model')})"
-        options["auto_wrap_policy"] = steps.call(sharding.wrap_policy, "model", units)
-    elif first and not steps.recipe.trainable:
+    if first and not steps.recipe.trainable:
         options["auto_wrap_policy"] = "peft.utils.other.fsdp_auto_wrap_policy(model)"
     config = [f"fsdp_version={1 if first else 2}", *(f"{k}={v}" for k, v in options.items())]
     precision = "bf16" if mixed else "no"

@@ -15,7 +15,7 @@ from qfsdp_matrix.suite import Case
 from .. import scenarios
 from ..kit.building import load_from_rank0
 from ..kit.setups import Setup, Sharding, Step, needs
-from ..kit.sharding import adapter_layers
+from ..kit.sharding import adapter_layers, wrap_these
 from ..stacks import accelerate_scenario
 from .printing import Printer, indent, spelled
 
@@ -90,7 +90,7 @@ class Steps(Printer):
         }
         if first:
             options = {"device_id": "device", "use_orig_params": "True"} | options
-            options["auto_wrap_policy"] = self.call(sharding.wrap_policy, "model", "units")
+            options["auto_wrap_policy"] = self.call(wrap_these, "units")
             options |= {"device_mesh": mesh} if names else {}
             options |= {"sync_module_states": "True"} if sharding.rank0_load else {}
         keywords = [f"{name}={value}" for name, value in options.items()]

@@ -106,11 +106,8 @@ def _load_as_launched(asked: Setup, model: nn.Module, quantize: Any, seed: int) 
         return pretrained.load(asked, model, quantize, seed)
 
 
-def _wrap_policy(asked: Setup, setup: Setup, model: nn.Module) -> Any:
-    first, policy = setup.sharding.fsdp == "fsdp1", setup.sharding.wrap_policy
-    if first and policy is not asked.sharding.wrap_policy:
-        return policy(model, [model.get_submodule(name) for name in models.block_names(model)])
-    if first and isinstance(model, peft.PeftModel):
+def _wrap_policy(setup: Setup, model: nn.Module) -> Any:
+    if setup.sharding.fsdp == "fsdp1" and isinstance(model, peft.PeftModel):
         return peft.utils.other.fsdp_auto_wrap_policy(model)
     return "transformer_based_wrap"
 
@@ -119,7 +116,7 @@ def fsdp_plugin(asked: Setup, setup: Setup, model: nn.Module) -> Any:
     first = setup.sharding.fsdp == "fsdp1"
     return FullyShardedDataParallelPlugin(
         fsdp_version=1 if first else 2,
-        auto_wrap_policy=_wrap_policy(asked, setup, model),
+        auto_wrap_policy=_wrap_policy(setup, model),
         activation_checkpointing=scenarios.recompute in asked.sharding.before_sharding,
         cpu_ram_efficient_loading=asked.sharding.rank0_load,
         use_orig_params=setup.sharding.options.get("use_orig_params", True) if first else None,

@@ -25,9 +25,10 @@ def save_pretrained(setup: Setup, subject: Subject, folder: Path) -> None:
 
 def _save_base(setup: Setup, subject: Subject, folder: Path) -> None:
     """The gathered state dict, under the names that peft's `get_base_model_state_dict` gives."""
+    gathered = subject.driver.accelerator.get_state_dict(subject.model)
     state = {
         key.removeprefix("base_model.model.").replace(".base_layer", ""): value
-        for key, value in setup.sharding.full_state_dict(subject).items()
+        for key, value in gathered.items()
         if ".lora_" not in key
     }
     adapted: Any = subject.model
@@ -38,7 +39,7 @@ def _save_base(setup: Setup, subject: Subject, folder: Path) -> None:
 
 def from_pretrained(setup: Setup, architecture: Any, folder: Path) -> nn.Module:
     model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **placement(setup))
-    is_merged = setup.recipe.fused_experts and setup.sharding.save_base
+    is_merged = setup.sharding.save_base is not None
     if not (setup.recipe.trainable or is_merged):
         adapters = folder / _ADAPTERS
         model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=False)

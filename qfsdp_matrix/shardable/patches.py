@@ -54,6 +54,18 @@ PATCHES = (
         "any torch: `enable` says what it did before the first step",
     ),
     Patch(
+        "torch.distributed.checkpoint.state_dict",
+        "_get_model_state_dict",
+        "torch_checkpoints.get_state",
+        "any torch: a whole state dict would have the prepared layers' bytes",
+    ),
+    Patch(
+        "torch.distributed.checkpoint.state_dict",
+        "_load_model_state_dict",
+        "torch_checkpoints.set_state",
+        "any torch: a whole state dict in the library's format would not load",
+    ),
+    Patch(
         "accelerate.accelerator",
         "Accelerator.prepare",
         "accelerate.prepare",

@@ -14,6 +14,7 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp.wrap import _Policy
+from torch.nn.modules.module import _IncompatibleKeys as IncompatibleKeys
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 

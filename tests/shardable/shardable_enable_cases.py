@@ -1,5 +1,6 @@
 """Hand-written jobs under `shardable.enable()`, which make no other call of ours."""
 
+from dataclasses import replace
 from functools import partial
 
 import plain_process
@@ -11,6 +12,7 @@ from shardable_sharding import assert_exports, assert_matches, fsdp1, mesh
 from shardable_story_cases import enabled
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.fsdp import fully_shard  # by name, before `enable`
 
 from on_ranks import DEVICE, device
@@ -51,6 +53,29 @@ def a_plain_loop(kind, version, folder):
         p for name, p in shardable.prepare_(model(kind)).named_parameters() if ".shardable." in name
     ]
     assert everyones == sum(p.nbytes for p in whole)
+
+
+def whole_state_dicts_have_the_librarys_format(version, folder):
+    whole = states.StateDictOptions(full_state_dict=True)
+    from_rank_0 = replace(whole, broadcast_from_rank0=True, strict=False)
+    other = model(NF4, seed=1)
+    with shardable.enable():
+        sharded = _by_blocks(model(NF4)) if version == 2 else fsdp1(model(NF4))
+        saved = states.get_model_state_dict(sharded, options=whole)
+        assert_same(saved, model(NF4).state_dict())
+
+        states.set_model_state_dict(sharded, other.state_dict(), options=whole)
+        assert_matches(sharded, other)
+
+        base = {key: value for key, value in saved.items() if ".base." in key}
+        given = base if dist.get_rank() == 0 else {}
+        left = states.set_model_state_dict(sharded, given, options=from_rank_0).missing_keys
+        assert set(left) == saved.keys() - base.keys() != set()
+        assert_same(states.get_model_state_dict(sharded, options=whole), other.state_dict() | base)
+
+        no_scales = {key: value for key, value in saved.items() if "absmax" not in key}
+        with pytest.raises(ValueError, match=r"Missing keys: 0\.base\.weight\.absmax"):
+            states.set_model_state_dict(sharded, no_scales, options=whole)
 
 
 def it_ends_with_its_block(folder):
@@ -180,6 +205,8 @@ def rank_cases(world):
         f"plain-{kind}-fsdp{version}": partial(a_plain_loop, kind, version)
         for kind, version in [(NF4, 2), (NF4, 1), ("torchao/int8_weight_only", 1)]
     }
+    for version in 1, 2:
+        cases[f"whole-fsdp{version}"] = partial(whole_state_dicts_have_the_librarys_format, version)
     others = (
         it_ends_with_its_block,
         a_model_that_is_never_sharded_is_left,
