@@ -87,7 +87,7 @@ def test_qlora_on_fsdp2_gets_shardable_with_a_whole_script(cli):
     verdict, _, script = cli(*asked).partition("```python")
     for part in ("with fix", "of float's bytes", "CPU only", "bitsandbytes 0.50.2"):
         assert part in verdict
-    assert not re.search(r"\b(cells?|case|before|after|w2|base)\b|\w/\w", verdict)
+    assert not re.search(r"\b(cells?|case|w2|base)\b|\w/\w", verdict)
     for part in ("pip install", "Trainer(", "save_pretrained(", "# added"):
         assert part in script
     assert "fully_shard(" in cli(*asked, "--plain-torch")

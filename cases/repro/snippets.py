@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from qfsdp_matrix import Adapter, Recipe
+from qfsdp_matrix import Adapter, Recipe, shardable
 from qfsdp_matrix.suite import Case
 
 from ..kit.scenarios import recompute, scale_by_stage
@@ -53,7 +53,7 @@ def _make_adapter(steps: Steps, adapter: Adapter) -> list[str]:
 
 def _before_sharding(steps: Steps) -> list[str]:
     real = [step for step in steps.setup.after_loading if step is not scale_by_stage]
-    return steps.each([*real, *steps.setup.sharding.after_quantizing])
+    return steps.each([*real, shardable.enable] if "shardable" in steps.case.scenarios else real)
 
 
 def _by_hand(steps: Steps) -> list[str]:

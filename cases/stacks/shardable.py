@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from qfsdp_matrix import Unsupported, shardable
-from qfsdp_matrix.shardable.core.layer import layers_of
+from qfsdp_matrix.shardable.core.layer import unprepared
 
 from ..kit.scenarios import Scenario
 from ..kit.setups import Setup
 from ..kit.subjects import Subject
 
 
-def _require_a_prepared_layer(model: nn.Module) -> None:
-    if not layers_of(model):
-        raise Unsupported("fix has nothing to prepare here, so it would repeat base")
+def _require_a_layer_to_prepare(model: nn.Module) -> None:
+    if not unprepared(model):
+        raise Unsupported("fix has nothing to do here, so it would repeat base")
 
 
 def _in_library_format(subject: Subject) -> dict[str, Any]:
@@ -37,11 +37,9 @@ def with_shardable(setup: Setup) -> Setup:
     # Weights are repacked only on such a CPU. On others, `base`'s references serve here too.
     may_repack = torch.cpu.get_capabilities().get("avx512_bf16")
     fixed = replace(setup, adjust_reference=adjust_reference) if may_repack else setup
-    fixed = fixed.with_sharding(after_quantizing=(shardable.enable,))
     # The float control goes on, since it is there to show the platform's faults.
-    if setup.recipe.quantizes and setup.sharding.fsdp:
-        steps = (_require_a_prepared_layer, *setup.sharding.after_sharding)
-        fixed = fixed.with_sharding(after_sharding=steps)
+    required = (_require_a_layer_to_prepare,) if setup.recipe.quantizes else ()
+    fixed = fixed.with_sharding(after_quantizing=(*required, shardable.enable))
     if setup.recipe.fused_experts:
         fixed = fixed.with_sharding(save_base=_save_merged)
     if setup.sharding.shard:

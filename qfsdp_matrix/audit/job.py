@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import startup
 
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_PASSED_ON = [signal.Signals[f"SIG{n}"] for n in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")]
 _PR_SET_PDEATHSIG = 1
 _PIPE_BYTES = 1 << 16
 
@@ -27,24 +27,32 @@ def run(
     environment = startup.environment(
         QFSDP_AUDIT_FOLDER=str(folder.resolve()), QFSDP_AUDIT_STEPS=str(steps)
     )
-    # In a session of its own, the job gets a Ctrl-C only through us, and so only once.
-    job = subprocess.Popen(
-        command,
-        env=environment,
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
-    )
+    job: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
 
-    def pass_on(number: int, frame: Any) -> None:
+    def pass_on(number: int, frame: Any = None) -> None:
+        if job is None:
+            return early.append(number)
         with contextlib.suppress(ProcessLookupError):  # a terminal sends these two to the group
             (os.killpg if number in (signal.SIGINT, signal.SIGQUIT) else os.kill)(job.pid, number)
 
-    handlers = {n: signal.signal(n, pass_on) for n in (signal.Signals[s] for s in _PASSED_ON)}
+    # One that we were told to ignore, as by nohup, must stay ignored in the job.
+    numbers = [n for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
     tail: deque[bytes] = deque(maxlen=512)
-    copier = threading.Thread(target=_copy, args=(job, tail), daemon=True)
-    copier.start()
     try:
+        # In a session of its own, the job gets a Ctrl-C only through us, and so only once.
+        job = subprocess.Popen(
+            command,
+            env=environment,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+        for missed in early:
+            pass_on(missed)
+        copier = threading.Thread(target=_copy, args=(job, tail), daemon=True)
+        copier.start()
         while job.poll() is None:
             meanwhile()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -99,12 +99,12 @@ class Offloader:
                 return
             backend.normalize_([module])
             packed = pack([layer], torch.uint8, self._store)
-            values = list(layer.values().values())
+            values, codes = list(layer.values().values()), layer.codes()
         for tensor in layout.data_tensors(values).values():
             form = packed.forms[id(tensor)]._replace(cls=Tensor)
             assert form.region is not None
             region = packed.layout.regions[form.region]
-            if len(region) >= _SMALLEST_MOVED:
+            if len(region) >= _SMALLEST_MOVED or tensor is codes:
                 with torch_private.unintercepted():
                     tensor.data = form.within(packed.parameter.data[region.start : region.stop])
 

@@ -265,10 +265,7 @@ def every_rank_hears_of_a_misfit(generation, folder):
     sharded = shard(model(NF4), generation)
     with pytest.raises(ValueError, match="does not fit the model"):
         shardable.load_full_state_dict_(sharded, model("bitsandbytes/fp4").state_dict())
-    with fsdp.FullyShardedDataParallel.state_dict_type(
-        sharded, fsdp.StateDictType.SHARDED_STATE_DICT
-    ):
-        shards = sharded.state_dict()
+    shards = get_model_state_dict(sharded)
     with pytest.raises(ValueError, match="holds shards"):
         shardable.load_full_state_dict_(sharded, shards)
     assert_matches(sharded, model(NF4))

@@ -364,7 +364,7 @@ def test_for_fsdp1_follows_the_frozen_parameters(dtype):
 
 
 def test_a_scale_that_the_library_does_not_save_is_an_error():
-    class Forgetful(formats.Homemade):
+    class Forgetful(formats.Buffers):
         def store(self, codes, scale):
             self.codes, self.scale = formats.frozen(codes), scale
 

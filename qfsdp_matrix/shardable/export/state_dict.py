@@ -28,6 +28,8 @@ State = dict[str, Any]
 Rename = Callable[[State, State], None]
 
 _PACKED = f".{CHILD}.v"
+# In the name of a layer that peft has put an adapter on.
+ADAPTED = ".base_layer."
 
 
 class _Gathered(NamedTuple):
@@ -117,6 +119,8 @@ def in_library_format(model: nn.Module, state: Mapping[str, Any]) -> State:
     }
     given = {plain_name(key): value for key, value in state.items()}
     packed = {key for key in given if _PACKED in f".{key}"}
+    if not any(ADAPTED in key for key in packed):  # as peft names the base model's entries
+        layers = {prefix.replace(ADAPTED, "."): layer for prefix, layer in layers.items()}
     _check_keys(packed, {_key(prefix, layer) for prefix, layer in layers.items()})
     return _export(_Gathered(given, layers))
 

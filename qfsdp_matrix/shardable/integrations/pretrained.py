@@ -61,7 +61,9 @@ def _check_covers(model: nn.Module, state: State) -> None:
     modules = {layer.module: layer for layer in layers_of(model)}
     prefixes = {key[: i + 1] for key in state for i, letter in enumerate(key) if letter == "."}
     for prefix, module in wrappers.modules_by_prefix(model).items():
-        if module in modules and (prefix not in prefixes or ".base_layer." in prefix):
+        loaded_as = prefix.replace(state_dict.ADAPTED, ".")
+        is_misnamed = prefix != loaded_as and prefix in prefixes
+        if module in modules and (loaded_as not in prefixes or is_misnamed):
             raise NotImplementedError(
                 "save_pretrained is not supported here: from_pretrained would not find "
                 f"{modules[module].label} in what it wrote. For a model with adapters, or without "
