@@ -17,6 +17,7 @@ from .repro.scripts import script
 from .repro.snippets import snippet
 from .scenarios import SCENARIOS
 from .stacks import accelerate_scenario as accelerate
+from .stacks import diffusers_scenario as diffusers
 from .stacks import own_model
 from .trials import KitTrial
 
@@ -67,6 +68,8 @@ def _placement(names: Sequence[str]) -> Placement:
         cpu_workaround="; ".join(workarounds),
         left_out=tuple(check for part in parts for check in part.left_out),
     )
+    if diffusers.NAME in names:
+        placement = replace(placement, packages=diffusers.PACKAGES, modules=diffusers.MODULES)
     if not accelerated:
         return replace(placement, left_out=(*placement.left_out, "export"))
     modules = (
@@ -99,7 +102,8 @@ CATALOG = Suite(
     scenarios=tuple(SCENARIOS),
     profile=scenarios_of,
     dropped=dropped_from,
-    packages=dict.fromkeys((accelerate.NAME, accelerate.TRAINER), accelerate.PACKAGES),
+    packages=dict.fromkeys((accelerate.NAME, accelerate.TRAINER), accelerate.PACKAGES)
+    | {diffusers.NAME: diffusers.PACKAGES},
     placement=_placement,
     checks=CHECKS,
     ops=OP_CHECKS,

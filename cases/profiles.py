@@ -13,24 +13,34 @@ from .stacks import accelerate_scenario
 _DEFAULT = ("base", "shardable")
 # From the libraries' own tests. `full` runs them for one recipe of each kind.
 _OF_THE_LIBRARIES = ("ignored", "no_reshard", "sub_mesh")
-_NOT_FOR_EACH = (*accelerate_scenario.SCENARIOS, "inductor", "cuda_copies", *_OF_THE_LIBRARIES)
+_NOT_FOR_EACH = (
+    *accelerate_scenario.SCENARIOS,
+    *_OF_THE_LIBRARIES,
+    *("diffusers", "inductor", "cuda_copies"),
+)
 _EACH = tuple(name for name in SCENARIOS if name not in _NOT_FOR_EACH)
 
 # To keep `full` within an hour, it runs these recipes only in the default profile's scenarios,
 _NARROW = (
     "bitsandbytes/qlora bitsandbytes/int8_outliers */adamw_* */mxfp* quanto/* hqq/*"
     " torchao/float8_rowwise_training torchao/int8_mixed_precision torchao/bitnet_training"
-    " torchao/nvfp4 torchao/int4_tile_packed"
+    " torchao/nvfp4 torchao/int4_tile_packed transformers/*"
     " modelopt/fp8_per_channel modelopt/fp8_blockwise modelopt/w4a8_awq"
 )
 # and adds these scenarios for the recipes with which people really use them.
 _POPULAR = "bitsandbytes/qlora bitsandbytes/int8_outliers bitsandbytes/nf4 torchao/int8_weight_only"
+_FP8 = "transformers/fp8"
 _WITH_DORA = "bitsandbytes/nf4 torchao/int8_weight_only"
 _IN_16_BIT_FLOATS = "bitsandbytes/qlora bitsandbytes/nf4_bf16_storage"
 _WITH_EXPERTS = "bitsandbytes/nf4 bitsandbytes/nf4_experts"
 _SHARDED = "control/* native/int8 native/fp8_training torchao/float8_all_gather"
 _ADDED = {
-    "mixed_bf16": "bitsandbytes/qlora torchao/float8_rowwise_training",
+    "mixed_bf16": f"{_FP8} bitsandbytes/qlora torchao/float8_rowwise_training",
+    "mixed_bf16+shardable": _FP8,
+    "mixed_bf16+trainer": f"{_FP8} control/float_lora",
+    "mixed_bf16+shardable+trainer": _FP8,
+    "diffusers": f"{_POPULAR} control/float_lora",
+    "diffusers+shardable": _POPULAR,
     "mixed_fp16": "bitsandbytes/qlora",
     "mixed_dtypes": "bitsandbytes/qlora",
     "uneven": "*/adamw_*",
@@ -45,8 +55,8 @@ _ADDED = {
     "accelerate+dora+flat_params+shardable": "bitsandbytes/nf4",
     "accelerate+fused_experts": f"{_WITH_EXPERTS} control/*",
     "accelerate+fused_experts+shardable": _WITH_EXPERTS,
-    "trainer": f"{_POPULAR} control/*",
-    "shardable+trainer": _POPULAR,
+    "trainer": f"{_POPULAR} {_FP8} control/*",
+    "shardable+trainer": f"{_POPULAR} {_FP8}",
     "dora+shardable+trainer": "bitsandbytes/nf4",
     "fused_experts+shardable+trainer": "bitsandbytes/nf4_experts",
     "accelerate+mixed_dtypes": "bitsandbytes/qlora control/float_lora",

@@ -7,11 +7,12 @@ from qfsdp_matrix import Recipe
 
 from .kit import scenarios
 from .kit.setups import Setup
-from .stacks import accelerate_scenario, shardable
+from .stacks import accelerate_scenario, diffusers_scenario, shardable
 
 SCENARIOS = {
     **scenarios.SCENARIOS,
     **accelerate_scenario.SCENARIOS,
+    diffusers_scenario.NAME: diffusers_scenario.SCENARIO,
     "shardable": shardable.SCENARIO,
 }
 
@@ -23,6 +24,7 @@ def recipe_for(names: Sequence[str], recipe: Recipe) -> Recipe:
 
 
 def apply(names: Sequence[str], setup: Setup) -> Setup:
+    setup = replace(setup, prequantized=setup.recipe.published)
     for name in sorted(names, key=list(SCENARIOS).index):
         setup = SCENARIOS[name].modify(setup)
     return setup

@@ -57,6 +57,8 @@ class Recipe:
     """
     embeddings: bool = False
     """It is for `nn.Embedding`, and runs only in the scenario `transformer`."""
+    published: bool = False
+    """People download it quantized, so transformers loads it from a checkpoint in that format."""
 
 
 class Adapter(ABC):

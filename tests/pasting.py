@@ -81,6 +81,17 @@ def _with_accelerate(setup, subject, code):
     accelerated.prove_fsdp(subject.model, names["accelerator"], setup.sharding.fsdp)
 
 
+def _with_diffusers(setup, subject, code):
+    from qfsdp_cases.stacks import wan
+
+    with tempfile.TemporaryDirectory() as folder:
+        subject.model.save_pretrained(folder)
+        names = {"name": folder, "blocks": models.block_names(subject.model)}
+        names["device"] = setup.process.device
+        exec(code, names)
+    subject.model = wan.taking_one_input(names["model"])
+
+
 def _rank(case, adapter, code, rank, folder):
     real = _setup(case, adapter, rank)
 
@@ -94,6 +105,8 @@ def _rank(case, adapter, code, rank, folder):
     )
     expected = forward.expect(unsharded.for_reference(gradients=False))
     paste = _with_accelerate if real.load else _by_hand
+    if "diffusers" in case.scenarios:
+        paste = _with_diffusers
     # The kit builds the float model, and all the rest is the snippet's doing.
     idle = copy.copy(real.adapter)
     for call in ("quantize_before_shard", "quantize_after_shard", "quantize_for_fsdp1"):

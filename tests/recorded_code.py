@@ -135,7 +135,7 @@ def serve():
 def in_plain_torch(results):
     """The simplest cell of each red finding that needs no other package than its library."""
     for cell in (finding.example for finding in findings(results)):
-        needs_more = framework(cell.case.scenarios) or "shardable" in cell.case.scenarios
+        needs_more = {"accelerate", "trainer", "diffusers", "shardable"} & {*cell.case.scenarios}
         if cell.status in RED and not needs_more:
             yield cell
 

@@ -39,7 +39,7 @@ def script(
         heading += "".join(f"\n#   lacks {name}" for name in seen.metrics.get("missing", ()))
         case = replace(case, fsdp="fsdp2", order="before", scenario="single_unit", world_size=2)
     steps = Steps(case, adapter, recipe)
-    if not steps.calls or steps.framework or steps.setup.sharding.after_quantizing:
+    if not steps.calls or steps.framework or {"diffusers", "shardable"} & {*case.scenarios}:
         return None
     if not (fault := _fault(steps, check, seen)):
         return None

@@ -1,6 +1,7 @@
 """The lines that set a case up in a user's own program."""
 
 import inspect
+import json
 from pathlib import Path
 
 from qfsdp_matrix import Adapter, Recipe, shardable
@@ -27,14 +28,18 @@ _IMPORTED = {
 def snippet(case: Case, adapter: Adapter, recipe: Recipe) -> str:
     steps = Steps(case, adapter, recipe)
     lines = [] if steps.calls else _make_adapter(steps, adapter)
-    lines += [*_load(steps), *_prepare(steps)] if steps.framework else _by_hand(steps)
+    is_loaded = bool(steps.framework) or "diffusers" in case.scenarios
+    if steps.framework:
+        lines += [*_load(steps), *_prepare(steps)]
+    else:
+        lines += _with_diffusers(steps) if is_loaded else _by_hand(steps)
     if recipe.trainable and (after := steps.after_step()):
         lines += ["# After each optimizer.step():", *after]
     code = "\n".join(lines)
     steps.take(NAMES, code)
-    free = [*global_names(code), *([] if steps.framework else ["model"])]
+    free = [*global_names(code), *([] if is_loaded else ["model"])]
     steps.imports |= {(m, name) for m, names in _IMPORTED.items() for name in names if name in free}
-    steps.imports |= {("peft", "")} if "peft" in free else set()
+    steps.imports |= {(module, "") for module in ("diffusers", "peft") if module in free}
     key = "".join(f"# `{name}` {text}.\n" for name, text in _THE_USERS.items() if name in free)
     head = "\n\n".join(filter(None, [steps.import_lines(), steps.constant_line().rstrip()]))
     return (
@@ -76,6 +81,24 @@ def _by_hand(steps: Steps) -> list[str]:
     if trains:
         lines.append(f"optimizer = {steps.optimizer('AdamW', 'model.parameters()', 'lr=1e-5')}")
     return lines
+
+
+def _with_diffusers(steps: Steps) -> list[str]:
+    from ..stacks import wan
+
+    arguments = ["name", f"torch_dtype={steps.setup.float_dtype}"]
+    lines = []
+    if steps.calls and (config := steps.calls.quantization_config):
+        lines.append(f"config = {steps.call(wan.for_diffusers, steps.call(config))}")
+        arguments.append("quantization_config=config")
+    return [
+        *lines,
+        f"model = {spelled('diffusers.AutoModel.from_pretrained', arguments)}",
+        "model.to(device).requires_grad_(False).train()",
+        f"model.add_adapter(peft.LoraConfig(target_modules={json.dumps(wan.TARGETS)}))",
+        *_before_sharding(steps),
+        *steps.shard(),
+    ]
 
 
 def _load(steps: Steps) -> list[str]:

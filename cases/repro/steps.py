@@ -33,7 +33,8 @@ class Steps(Printer):
         # Scenarios take the layers of a model with no LoRA for a trainable recipe's.
         like = self.recipe if lora else replace(self.recipe, trainable=True)
         plain = Setup(adapter, like, sharding=sharding, world_size=case.world_size or 1)
-        self.setup = scenarios.apply([s for s in case.scenarios if s != self.framework], plain)
+        in_torch = [name for name in case.scenarios if name not in (self.framework, "diffusers")]
+        self.setup = scenarios.apply(in_torch, plain)
         self.calls = None
         """None for an adapter from elsewhere, whose source is not ours to print."""
         if isinstance(adapter, BuiltIn) and type(adapter).__module__.startswith("qfsdp_adapters."):

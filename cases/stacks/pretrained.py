@@ -79,9 +79,13 @@ def load(
         r=lora.LORA_RANK, target_modules=sorted(targets), use_dora=setup.dora
     )
     adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    draw_adapters(setup, adapted, seed)
+    return without_dropout(adapted)
+
+
+def draw_adapters(setup: Setup, adapted: nn.Module, seed: int) -> None:
     torch.manual_seed(seed)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad and "magnitude" not in name:
             # Not the customary zeros, which would make half of the gradients zero in any case.
             parameter.data = setup.rounded(torch.randn(parameter.shape) * 0.05).to(parameter.device)
-    return without_dropout(adapted)
