@@ -41,6 +41,6 @@ def from_pretrained(setup: Setup, architecture: Any, folder: Path) -> nn.Module:
     model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **placement(setup))
     is_merged = setup.sharding.save_base is not None
     if not (setup.recipe.trainable or is_merged):
-        adapters = folder / _ADAPTERS
-        model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=False)
+        adapters, upcast = folder / _ADAPTERS, setup.recipe.published
+        model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=upcast)
     return without_dropout(model)

@@ -78,7 +78,9 @@ def load(
     adapters = peft.LoraConfig(
         r=lora.LORA_RANK, target_modules=sorted(targets), use_dora=setup.dora
     )
-    adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    # Otherwise peft would give the adapters of a float8 weight that dtype.
+    upcast = setup.recipe.published
+    adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=upcast)
     draw_adapters(setup, adapted, seed)
     return without_dropout(adapted)
 
