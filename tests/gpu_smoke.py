@@ -223,9 +223,12 @@ def steps():
         found.append(Step(f"{library}'s GPU-only recipes", run, "cells", minutes, needs_a_gpu=True))
     for library in LIBRARIES:
         found.append(Step(library, partial(matrix, cases(library, gpu_only=False)), "cells", 7))
-    for part in "shardable", "audit":
-        run = partial(tests, f"{part}/test_{part}_on_ranks.py")
-        found.append(Step(f"{part}'s tests on ranks", run, "tests", 4))
+    for name, file, minutes in (
+        ("shardable's tests on ranks", "shardable/test_shardable_on_ranks.py", 4),
+        ("audit's tests on ranks", "audit/test_audit_on_ranks.py", 4),
+        ("Trainer's jobs under fix", "shardable/test_shardable_stories.py", 2),
+    ):
+        found.append(Step(name, partial(tests, file), "tests", minutes))
     return found
 
 
