@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qfsdp_matrix.adapter import BuiltIn, Calls, Recipe
+from qfsdp_matrix.adapter import BuiltIn, Calls, Recipe, Unsupported
 
 CONFIGS = {
     "int8": "INT8_DEFAULT_CFG",
@@ -86,7 +86,15 @@ def restore(model: nn.Module, structure: Any) -> nn.Module:
 
 def _export(model: nn.Module, folder: Path) -> None:
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.utils import distributed
+    from torch.distributed.fsdp import FullyShardedDataParallel
 
+    if isinstance(model, FullyShardedDataParallel):
+        raise Unsupported("modelopt documents its export for FSDP2 alone")
+    # Newer releases ask whoever has sharded the model to say so.
+    if distributed.size() > 1 and hasattr(distributed, "set_distribution_plan"):
+        plan = distributed.DistributionPlan(distributed.size(), dense="fsdp")
+        distributed.set_distribution_plan(model, plan)
     export_hf_checkpoint(model, export_dir=folder)
 
 
