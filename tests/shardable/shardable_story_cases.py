@@ -60,7 +60,9 @@ def _trainer(model, version, kind, folder, flat=False, **options):
         "report_to": "none",
     }
     arguments = hf.transformers.TrainingArguments(str(folder), **settings | options)
-    examples = [{"input_ids": hf.TOKENS[0], "labels": hf.TOKENS[0]}] * 8
+    labels = hf.TOKENS[0].clone()
+    labels[0] = -100  # nothing predicts it, and transformers 5.6 would count it in the mean
+    examples = [{"input_ids": hf.TOKENS[0], "labels": labels}] * 8
     trainer = hf.transformers.Trainer(
         model, arguments, train_dataset=examples, eval_dataset=examples
     )
@@ -163,7 +165,8 @@ def kbit_training_keeps_the_bytes(bf16, folder):
     trainer = _trainer(model, 1, FULL, folder, bf16=bf16, max_steps=2, save_strategy="no")
     trainer.train()
     first_loss = hf.train(reference, 1)[0]
-    assert _losses(trainer)[0] == pytest.approx(first_loss, rel=0.02 if bf16 else 1e-4)
+    expected = pytest.approx(first_loss, rel=0.02 if bf16 else 1e-4)
+    assert _losses(trainer)[0] == expected, (_losses(trainer), first_loss)
     assert _losses(trainer)[1] < _losses(trainer)[0]
 
 
