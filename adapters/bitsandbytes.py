@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qfsdp_matrix.adapter import BuiltIn, Calls, Recipe
+from qfsdp_matrix.adapter import BuiltIn, Calls, Recipe, Unsupported
 
 # The magnitude above which an input's column is computed in float. 0 turns that off.
 THRESHOLDS = {"int8": 0.0, "int8_outliers": 6.0}
@@ -80,6 +80,10 @@ def swap_embeddings(model: nn.Module) -> nn.Module:
             new.load_state_dict(old.state_dict())
             model.set_submodule(name, new.to(old.weight.device))  # the move is what quantizes
     return model
+
+
+def swap_sharded_embeddings(model: nn.Module) -> nn.Module:
+    raise Unsupported("bitsandbytes documents no way to quantize a sharded embedding")
 
 
 def transformers_config(**options: Any) -> Any:
@@ -159,7 +163,7 @@ class Bitsandbytes(BuiltIn):
         if recipe.optimizer_state:
             return Calls(adamw=adamw_8bit)
         if recipe.embeddings:
-            return Calls(swap_embeddings)
+            return Calls(swap_embeddings, after_shard=swap_sharded_embeddings)
         return _eight_bits(recipe) if recipe.name in THRESHOLDS else _four_bits(recipe)
 
     def recipe_of(self, saved: Mapping[str, Any]) -> str | None:

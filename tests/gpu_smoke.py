@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 
 from product import PROGRAM, recorded
+from qfsdp_cases.profiles import scenarios_of
 from qfsdp_matrix.commands.arguments import _part as parse_part
 from qfsdp_matrix.errors import UsageError
 from qfsdp_matrix.planning import plugins
@@ -209,7 +210,9 @@ def steps():
         return [
             f"{library}/{recipe.name}/*/{scenario}/w2/*"
             for recipe in recipes
-            if bool(recipe.cuda_capability) == gpu_only and not recipe.fused_experts
+            if bool(recipe.cuda_capability) == gpu_only
+            if scenarios_of("default", library, recipe)
+            if not (recipe.fused_experts or recipe.embeddings)
             for scenario in (["base"] if recipe.trainable else ["base", "shardable"])
         ]
 

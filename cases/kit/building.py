@@ -120,6 +120,9 @@ def sharded(
     Other weights come with another seed for the library, as a new process would have. `using`
     stands in for the library's call.
     """
+    if not quantize:
+        options = {**setup.sharding.options, **setup.sharding.float_options}
+        setup = setup.with_sharding(options=options)
     shapes = _float_shapes(setup) if setup.param_dtype and not setup.sharding.fsdp else None
     loading = setup.sharding.rank0_load and not other_weights and quantize
     other = other_weights or (loading and setup.process.rank != 0)

@@ -210,7 +210,8 @@ def _verify_each(op: Op, setup: Setup, attempts: list[Attempt], verdict: Verdict
 
 
 def _applies(weights: tuple[str, ...], recipe: Any) -> bool:
-    return recipe.weight in weights and not (recipe.fused_experts or recipe.embeddings)
+    has_no_weight_class = recipe.fused_experts or recipe.embeddings or recipe.published
+    return recipe.weight in weights and not has_no_weight_class
 
 
 def _op_check(op: Op) -> Check:

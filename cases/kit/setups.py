@@ -93,6 +93,8 @@ class Sharding:
     after_sharding: tuple[Step, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     """Keyword arguments for this generation of FSDP. A `Step` stands for what it returns."""
+    float_options: Mapping[str, Any] = field(default_factory=dict)
+    """Further ones, for the float model that `memory` compares with."""
     adapters_apart: bool = False
     """Whether LoRA's layers are units of their own, beside the blocks."""
     full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict

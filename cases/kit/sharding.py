@@ -43,11 +43,10 @@ def shard(setup: Setup, model: nn.Module, blocks: list[str], sync: bool = False)
         return model
     return fsdp.FullyShardedDataParallel(
         model,
-        auto_wrap_policy=wrap_these(units),
         device_id=setup.process.device,
         device_mesh=mesh,
         sync_module_states=sync,
-        **({"use_orig_params": True} | options),
+        **({"auto_wrap_policy": wrap_these(units), "use_orig_params": True} | options),
     )
 
 

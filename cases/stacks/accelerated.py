@@ -107,6 +107,8 @@ def _load_as_launched(asked: Setup, model: nn.Module, quantize: Any, seed: int) 
 
 
 def _wrap_policy(setup: Setup, model: nn.Module) -> Any:
+    if policy := setup.sharding.options.get("auto_wrap_policy"):
+        return setup.run(policy, model=model)
     if setup.sharding.fsdp == "fsdp1" and isinstance(model, peft.PeftModel):
         return peft.utils.other.fsdp_auto_wrap_policy(model)
     return "transformer_based_wrap"

@@ -10,6 +10,7 @@ from torch import nn
 from qfsdp_matrix import Unsupported, shardable
 from qfsdp_matrix.shardable.core.layer import unprepared
 
+from ..kit.models import block_names
 from ..kit.scenarios import Scenario
 from ..kit.setups import Setup
 from ..kit.subjects import Subject
@@ -18,6 +19,11 @@ from ..kit.subjects import Subject
 def _require_a_layer_to_prepare(model: nn.Module) -> None:
     if not unprepared(model):
         raise Unsupported("fix has nothing to do here, so it would repeat base")
+
+
+def _divided_by_dtype(model: nn.Module) -> Any:
+    """`enable` does this for a quantized model. A float one of several dtypes needs it too."""
+    return shardable.wrap_policy(model, map(model.get_submodule, block_names(model)))
 
 
 def _in_library_format(subject: Subject) -> dict[str, Any]:
@@ -40,6 +46,8 @@ def with_shardable(setup: Setup) -> Setup:
     # The float control goes on, since it is there to show the platform's faults.
     required = (_require_a_layer_to_prepare,) if setup.recipe.quantizes else ()
     fixed = fixed.with_sharding(after_quantizing=(*required, shardable.enable))
+    if setup.sharding.fsdp == "fsdp1":
+        fixed = fixed.with_sharding(float_options={"auto_wrap_policy": _divided_by_dtype})
     if setup.recipe.fused_experts:
         fixed = fixed.with_sharding(save_base=_save_merged)
     if setup.sharding.shard:
