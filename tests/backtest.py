@@ -21,7 +21,7 @@ SOURCES = {
     "hqq": "https://github.com/dropbox/hqq",
 }
 # The gate's exit status for the commit, and for undoing it.
-EXPECTED = {"fix": (0, 1), "refactor": (0, 0), "regression": (1,)}
+EXPECTED = {"fix": (0, 1), "refactor": (0, 0), "regression": (1,), "fix with a fault": (1, 1)}
 WAIVER = '[[waiver]]\nid = "{}"\nstatuses = ["untested"]\nreason = "newer than this commit"\n'
 PROGRAM = (sys.executable, "-P", "-m", "qfsdp_matrix")
 

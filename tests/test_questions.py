@@ -14,11 +14,6 @@ from qfsdp_matrix.report.answers import rows
 
 QUESTIONS = list(csv.DictReader((ROOT / "tests/data/questions.csv").read_text().splitlines()))
 OUR_WORDS = r"\b(cells?|cases?|w2|recipes?|codes|cures?)\b|\w/\w+/\w"
-# The recorded run has no such cells. Once it has, these are held to the file like the rest.
-NEEDS = {
-    "Flux nf4 LoRA": "/diffusers/",
-    "Qwen3-8B-FP8 FSDP2 bf16 mixed precision": "transformers/fp8/",
-}
 PUBLISHED = {
     "Qwen/Qwen3-8B-FP8": "transformers/fp8/fsdp2/before/base",
     "gpt-oss-20b LoRA": "transformers/mxfp4/fsdp2/before/base",
@@ -43,10 +38,7 @@ def ask():
 
 @pytest.mark.parametrize("row", QUESTIONS, ids=lambda row: row["question"])
 def test_a_question_gets_a_plain_answer(ask, row):
-    answer, needed = ask(row["question"]), NEEDS.get(row["question"], "")
-    if not any(needed in cell.id for cell in recorded("full.json").cells):
-        assert (answer["verdict"], answer["rows"]) == ("not_tested", [])
-        return
+    answer = ask(row["question"])
     assert str(int(answer["verdict"] == "not_tested")) in row["exit"].split("|")
     assert answer["verdict"] != "works"
     assert row["must_say"] in " ".join(answer["text"].split())
@@ -89,6 +81,7 @@ def test_every_library_and_fsdp_version_that_fits_is_shown_the_worst_first(ask):
         "modelopt",
         "quanto",
         "native",
+        "transformers",
     }
     assert {row["fsdp"] for row in found} == {"fsdp1", "fsdp2"}
     assert found[0]["marks"]["shards"] == "not sharded"
