@@ -72,11 +72,15 @@ def saves(model: Any) -> None:
     states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
 
 
-def is_usable(model: Any, x: Any, folder: str) -> None:
+def is_usable(unsharded: Any, model: Any, x: Any, folder: str) -> None:
     model(x).square().mean().backward()
     states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
     dcp.save(state := states.get_model_state_dict(model), checkpoint_id=folder)
     dcp.load(state, checkpoint_id=folder)
+    dcp.load(unsharded.state_dict(), checkpoint_id=folder)  # as at another world size
+    for weight in unsharded.parameters():
+        if hasattr(weight, "__tensor_flatten__"):
+            assert hasattr(weight, "fsdp_pre_all_gather"), "the weight has no all-gather hooks"
 
 
 def reshards(model: Any, x: Any, folder: str) -> None:
@@ -195,8 +199,9 @@ def saves_alike(unsharded: Any, wanted: Any, model: Any, allowed: float) -> None
     for key, entry in wanted.items():
         both = parts(got.get(key, entry)), parts(entry)
         ours, theirs = ([(t.dtype, t.shape) for t in each] for each in both)
-        if hasattr(entry, "__tensor_flatten__"):
-            assert ours == theirs, f"the state dict holds another kind of tensor: {key}"
+        wraps_floats = len(ours) == 1 and hasattr(got.get(key), "__tensor_flatten__")
+        is_of_a_kind = ours == theirs if wraps_floats else len(ours) == len(theirs)
+        assert is_of_a_kind, f"the state dict holds another kind of tensor: {key}"
         alike = ours == theirs and not any(off > allowed for off in map(gap, *both))
         assert alike, f"the state dict holds other values: in {key}"
 

@@ -78,9 +78,9 @@ def _fault(steps: Steps, check: str, seen: Outcome) -> Any:
         return None
     if case.is_op:
         return faults.op_can_be_read if has_scales and ops.OPS[check].keeps != "shape" else raising
-    needs_a_backward = seen.stage == "reference" and check in _TRAIN
+    needs_its_own_call = seen.stage == "reference" and check in (*_TRAIN, "state_dict")
     in_a_later_launch = check == "reshard" and seen.stage != "reference"
-    if check not in (seen.stage, ops.DISPATCH) and not (needs_a_backward or in_a_later_launch):
+    if check not in (seen.stage, ops.DISPATCH) and not (needs_its_own_call or in_a_later_launch):
         return faults.forward  # it fails while the model is built
     return faults.trains if check == "memory" and recipe.optimizer_state else raising
 

@@ -14,6 +14,8 @@ CALLS = {
         ("torch.distributed.fsdp._fully_shard._fully_shard", "fully_shard"),
         ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.__init__"),
         ("accelerate.accelerator", "Accelerator.prepare"),
+        # It loads the optimizer's own state back into it, which is no resume.
+        ("accelerate.accelerator", "Accelerator.prepare_optimizer"),
     ],
     "load_quantized": [
         ("transformers.quantizers.base", "HfQuantizer.preprocess_model"),

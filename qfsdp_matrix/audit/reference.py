@@ -151,11 +151,24 @@ def _twin_of(layer: nn.Module, model: nn.Module) -> _Twin:
         memo: dict[int, Any] = {id(m): m for m in set(model.modules()) - set(layer.modules())}
         memo |= {id(hooks): type(hooks)() for hooks in torch_private.call_hooks(layer)}
         try:
+            memo |= {id(p): _copy_of(p, memo) for p in layer.parameters() if _has_no_own_copy(p)}
             twin.module = copy.deepcopy(layer, memo)
             twin.comparison.digest = tensors.digest(_held(layer))
         except Exception as error:
             _give_up(twin, f"copying it raised {type(error).__name__}")
     return twin
+
+
+def _has_no_own_copy(parameter: Tensor) -> bool:
+    """torch would call the subclass as if it took a `Parameter`'s arguments."""
+    kind = type(parameter)
+    return kind is not nn.Parameter and kind.__deepcopy__ is nn.Parameter.__deepcopy__
+
+
+def _copy_of(parameter: Tensor, memo: dict[int, Any]) -> Tensor:
+    made = torch_private.as_class(parameter.data.clone(), type(parameter), parameter.requires_grad)
+    vars(made).update(copy.deepcopy(vars(parameter), memo))
+    return made
 
 
 def _state(layer: nn.Module, held: Inventory) -> Any:

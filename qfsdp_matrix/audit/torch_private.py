@@ -58,6 +58,11 @@ def call_hooks(module: nn.Module) -> list[Any]:
     return [vars(part)[name] for part in module.modules() for name in names]
 
 
+def as_class(data: Tensor, kind: type[Tensor], requires_grad: bool) -> Tensor:
+    """Without running its constructor."""
+    return Tensor._make_subclass(kind, data, requires_grad)
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 

@@ -48,6 +48,11 @@ UNSEEN = {
     "the checkpoint does not restore the model",
     "the resumed run goes another way",
 }
+# Sound cases in which a check is rightly `unknown`.
+CANNOT_TELL = (
+    ("modelopt/*/base", "ranks_agree"),  # each rank's calibrator keeps statistics of its own
+    ("native/*/fsdp1", "computes"),  # hooks unpack the weight, and the copy has none
+)
 
 
 def _rank(case, adapter, rank, folder):
@@ -128,6 +133,7 @@ def _judge(cells, checks):
         unknown.discard("saved")
     if cells["forward"].case.order != "before":
         unknown.discard("computes")
+    unknown -= {name for pattern, name in CANNOT_TELL if ids.matches(pattern, cells["forward"].id)}
     causes = {cell.cause for cell in cells.values() if cell.status == "wrong"}
     if all(cell.status == "pass" for cell in cells.values()):
         return "sound", sorted(failed | unknown)

@@ -43,6 +43,20 @@ def saves(kind, quantization, expected, folder):
     assert_judged(job, expected, folder)
 
 
+def prepares_its_optimizer_apart(folder):
+    def job():
+        trainer = _trainer(1, stories.FULL, folder)
+        model = trainer.accelerator.prepare(trainer.model)
+        optimizer = trainer.accelerator.prepare_optimizer(torch.optim.AdamW(model.parameters()))
+        for example in trainer.train_dataset[dist.get_rank() :: 2]:
+            tokens = example["input_ids"][None].to(trainer.args.device)
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_judged(job, {"resumed": "n/a"}, folder)
+
+
 def dequantized_as_it_loads(folder):
     """As transformers does with a block-FP8 checkpoint where it has no kernel for it."""
     from safetensors.torch import load_file, save_file
@@ -74,5 +88,6 @@ def rank_cases(world):
         "resumes-fsdp2": partial(resumes, 2, sharded, "pass"),
         "saves-nothing": partial(saves, sharded, None, {"saved": "fail"}),
         "saves-the-adapter": partial(saves, full, "nf4", {"saved": "warn"}),
+        "optimizer-apart": prepares_its_optimizer_apart,
         "dequantized": dequantized_as_it_loads,
     }

@@ -81,7 +81,7 @@ def whole_state_dicts_have_the_librarys_format(version, folder):
 def it_ends_with_its_block(folder):
     with shardable.enable():
         pass
-    assert not _is_prepared(_by_blocks(model(NF4)))
+    assert not _is_prepared(_by_blocks(model(QLORA, dtype=torch.bfloat16)))
 
 
 def a_model_that_is_never_sharded_is_left(folder):
