@@ -101,7 +101,7 @@ def lint(session: nox.Session) -> None:
     # The page joins its files into one script, and only then does every name have its definition.
     script = Path(session.create_tmp(), "page.js")
     files = sorted((ROOT / "qfsdp_matrix/report/page").glob("*.js"))
-    browser = "/* global document, history, scrollTo */\n"
+    browser = "const { document, history, scrollTo } = globalThis;\n"
     script.write_text(browser + "".join(file.read_text("utf-8") for file in files), "utf-8")
     python(session, "-m", "deno", "lint", "--quiet", "--rules-include=no-undef,eqeqeq", script)
     python(session, "-m", "mypy", "--num-workers", "2")

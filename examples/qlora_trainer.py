@@ -45,6 +45,7 @@ with tempfile.TemporaryDirectory() as folder:
         NAME, quantization_config=config, dtype=torch.float32
     )
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
-    tokens = transformers.AutoTokenizer.from_pretrained(NAME)("Shards and scales.")["input_ids"]
-    examples = [{"input_ids": tokens, "labels": tokens}] * 8
+    texts = [f"Shard {number} has its scales." for number in range(8)]
+    tokens = transformers.AutoTokenizer.from_pretrained(NAME)(texts)["input_ids"]
+    examples = [{"input_ids": each, "labels": each} for each in tokens]
     Trainer(model, arguments, train_dataset=examples).train()

@@ -196,12 +196,11 @@ def saves_every_key(unsharded: Any, model: Any) -> None:
 
 def saves_alike(unsharded: Any, wanted: Any, model: Any, allowed: float) -> None:
     got = states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
-    for key, entry in wanted.items():
+    for key, entry in sorted(wanted.items()):
         both = parts(got.get(key, entry)), parts(entry)
         ours, theirs = ([(t.dtype, t.shape) for t in each] for each in both)
-        wraps_floats = len(ours) == 1 and hasattr(got.get(key), "__tensor_flatten__")
-        is_of_a_kind = ours == theirs if wraps_floats else len(ours) == len(theirs)
-        assert is_of_a_kind, f"the state dict holds another kind of tensor: {key}"
+        if len(ours) == 1 and hasattr(entry, "__tensor_flatten__"):
+            assert ours == theirs, f"the state dict holds another kind of tensor: {key}"
         alike = ours == theirs and not any(off > allowed for off in map(gap, *both))
         assert alike, f"the state dict holds other values: in {key}"
 

@@ -25,7 +25,8 @@ def save_pretrained(setup: Setup, subject: Subject, folder: Path) -> None:
 
 def _save_base(setup: Setup, subject: Subject, folder: Path) -> None:
     """The gathered state dict, under the names that peft's `get_base_model_state_dict` gives."""
-    gathered = subject.driver.accelerator.get_state_dict(subject.model)
+    driver: Any = subject.driver
+    gathered = driver.accelerator.get_state_dict(subject.model)
     state = {
         key.removeprefix("base_model.model.").replace(".base_layer", ""): value
         for key, value in gathered.items()

@@ -133,7 +133,8 @@ class Table:
     def setup_of(self, case: Case) -> SetUp:
         way = next((name for name in WAYS if name in case.scenarios), PLAIN)
         options = {*case.scenarios} - {*WAYS, self.roles.scenario, self.roles.cure}
-        options |= {case.order} & {AFTER}
+        if case.order == AFTER:
+            options.add(AFTER)
         return SetUp(f"{case.backend}/{case.recipe}", case.fsdp or "", way, frozenset(options))
 
     def beside(self, setup: SetUp) -> Iterable[SetUp]:

@@ -33,7 +33,7 @@ class Word:
 
 
 def _word(kind: str, say: str, keys: dict[str, Any]) -> Word:
-    lists = {name: tuple(keys[name].split()) for name in ("values", "columns") if name in keys}
+    lists: dict[str, Any] = {n: tuple(keys.get(n, "").split()) for n in ("values", "columns")}
     return Word(kind, say, **keys | lists)
 
 

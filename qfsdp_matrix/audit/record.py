@@ -109,10 +109,13 @@ class Rank:
         """Raises TypeError or KeyError for anything else than a record."""
         # Format 1 watched no save, and took every job to save its base model.
         storage = Storage(**data.get("storage", {"base_saved": True}))
-        return cls(**data | {"models": list(map(_model, data["models"])), "storage": storage})
+        parsed: dict[str, Any] = {"models": list(map(_model, data["models"])), "storage": storage}
+        return cls(**data | parsed)
 
 
 def _model(data: dict[str, Any]) -> Model:
-    names = {key: Some(**data[key]) for key in ("whole", "floats", "grown") if key in data}
-    comparisons = [Comparison(**each) for each in data.get("comparisons", ())]
-    return Model(**data | names | {"comparisons": comparisons})
+    parsed = dict(data)
+    parsed["comparisons"] = [Comparison(**each) for each in data.get("comparisons", ())]
+    for key in data.keys() & {"whole", "floats", "grown"}:
+        parsed[key] = Some(**data[key])
+    return Model(**parsed)

@@ -66,8 +66,8 @@ class Job:
         return list(zip(self.models, means, strict=True))
 
     def everywhere(self, status: Status, reason: str, some: Some | None = None) -> Verdict:
-        named = (some.examples, some.count) if some else (None, None)
-        return Verdict(status, reason, *named, ranks=[rank.rank for rank in self.ranks])
+        names, count = (some.examples, some.count) if some else (None, None)
+        return Verdict(status, reason, names, count, [rank.rank for rank in self.ranks])
 
     def fix_or(self, otherwise: str) -> str:
         """`fix` prepares frozen layers that were quantized before FSDP got them."""

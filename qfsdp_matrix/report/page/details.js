@@ -48,7 +48,7 @@ function cellView(cell) {
   const title = [h("p", { class: "soft" }, cell.setup ? link(cell.setup, "← All scenarios of this set-up") : link("ops", "← Op coverage")),
     h("h1", null, cell.id)];
   if (!result) return [title, h("p", null, "This run does not have this cell."), acrossRuns(cell)];
-  const { error, emulated, workaround, ...metrics } = result.metrics ?? {};
+  const { error, emulated: _emulated, workaround: _workaround, ...metrics } = result.metrics ?? {};
   const facts = [
     ["Stage", result.stage], ["Rank", result.rank], ["Innermost frame", result.frame],
     ["Without FSDP", result.alone],
