@@ -11,7 +11,6 @@ from qfsdp_matrix.analysis.table import (
     MARKS,
     NOT_RUN,
     PLAIN,
-    WAYS,
     WORKING,
     Row,
     SetUp,
@@ -24,7 +23,7 @@ from qfsdp_matrix.results import ids
 LONGEST = 1000  # characters
 LONGEST_SPELLING = 7  # in parts, as load_in_4bit has three
 KINDS = list(dict.fromkeys(MARKS.values()))
-SHOWN_WAYS = (*reversed(WAYS), PLAIN)
+SHOWN_WAYS = ("accelerate", "trainer", PLAIN, "diffusers")
 VERDICTS = {
     "works": "Yes.",
     "depends": "It depends.",
