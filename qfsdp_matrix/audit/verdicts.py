@@ -17,9 +17,9 @@ _NOT_REACHED = (
 )
 
 
-def judge(records: list[Rank]) -> Audit:
+def judge(records: list[Rank], is_running: bool = False) -> Audit:
     seen = [record for record in records if record.models]
-    job, gap = Job(seen) if seen else None, _gap(records)
+    job, gap = Job(seen, is_running) if seen else None, _gap(records)
     checks = {}
     for name, check in CHECKS.items():
         verdict = check(job) if job else None

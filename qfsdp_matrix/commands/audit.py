@@ -60,8 +60,11 @@ def _read(folder: Path) -> tuple[list[Rank], verdicts.Audit | None]:
         raise UsageError(str(error)) from None
 
 
-def _judge(folder: Path, records: list[Rank], status: int | None) -> verdicts.Audit:
-    audit = verdicts.judge(records) | {"job_status": status, "started": files.started(folder)}
+def _judge(
+    folder: Path, records: list[Rank], status: int | None, is_running: bool = False
+) -> verdicts.Audit:
+    audit = verdicts.judge(records, is_running)
+    audit |= {"job_status": status, "started": files.started(folder)}
     files.write(folder / files.REPORT, audit, indent=2)
     return audit
 
@@ -87,7 +90,8 @@ class _EarlyReport:
             self._is_over = all(record.optimizer or record.fault for record in records)
             if self._is_over or not self._is_printed:
                 self._is_printed = True
-                report = printable(text.report(_judge(self._folder, records, None)))
+                audit = _judge(self._folder, records, None, is_running=True)
+                report = printable(text.report(audit))
                 print(f"\n{report}", flush=True)  # on a line of its own, below a progress bar
         except (OSError, ValueError) as error:  # nothing of ours may end the job
             self._is_over = True

@@ -101,6 +101,14 @@ def test_a_second_node_deletes_nothing_and_half_of_the_ranks_are_no_pass(tmp_pat
     assert (tmp_path / "rank-0.json").exists()
 
 
+def test_a_load_that_one_rank_is_still_at_is_no_failure():
+    records = files.read_ranks(STORED)
+    for record in records:
+        record.format, record.storage.restored = 2, 4 if record.rank == 0 else 0
+    for is_running, status in (True, "unknown"), (False, "fail"):
+        assert verdicts.judge(records, is_running)["checks"]["resumed"]["status"] == status
+
+
 @pytest.mark.slow
 def test_an_evaluation_before_training_says_nothing_of_training(tmp_path):
     process = start(tmp_path, sys.executable, JOB, tmp_path / "store", env={"EVALUATE_FIRST": "1"})

@@ -14,6 +14,8 @@ def judge(job: Job) -> Verdict:
     verdict = naming("fail", "the loaded checkpoint has {} that the model did not take", dropped)
     is_restored = any(storage.restored for storage in seen.values())
     if not verdict and is_restored and (left := [r for r, s in seen.items() if not s.restored]):
+        if job.is_running:
+            return Verdict("unknown", "not every rank has loaded the trained parameters yet")
         verdict = Verdict("fail", "only some ranks have loaded the trained parameters", ranks=left)
     if verdict:
         return verdict.advised("Training goes on from other weights than the checkpoint's.", cure)

@@ -34,6 +34,8 @@ def _bad_save(job: Job) -> Verdict | None:
         and len(job.ranks) == job.first.world
         and (is_too_few or max(files.values(), default=0) > 1)
     ):
+        if job.is_running:
+            return Verdict("unknown", "not every rank has saved its own shard yet")
         names, ranks = writers[0].storage.shards_written, [rank.rank for rank in writers]
         return Verdict(
             "fail", "one rank's shard was saved as the whole", names[:1], 1, ranks

@@ -41,7 +41,9 @@ def naming(status: Status, text: str, found: Iterable[tuple[int, list[str]]]) ->
 class Job:
     """The ranks that have seen a model."""
 
-    def __init__(self, ranks: list[Rank]) -> None:
+    def __init__(self, ranks: list[Rank], is_running: bool) -> None:
+        self.is_running = is_running
+        """Then one rank may have written down a save or a load that another is still at."""
         self.ranks, self.first = ranks, ranks[0]
         self.models = judged(self.first)
         self.fsdp = next((model.fsdp for model in self.models if model.fsdp), None)
