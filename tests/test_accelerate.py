@@ -12,12 +12,16 @@ from qfsdp_matrix.results import files
 
 QLORA = "bitsandbytes/qlora/fsdp2/before"
 EXPERTS = "bitsandbytes/nf4_experts/fsdp2/before/fused_experts+shardable+trainer"
+TWO_DTYPES = "bitsandbytes/qlora/fsdp1/before/mixed_dtypes/w2/forward"
 EXPECTED = {
     f"{QLORA}/accelerate/w2/state_dict": "wrong",
     f"{QLORA}/accelerate+shardable/w2/memory": "pass",
     "bitsandbytes/nf4/fsdp2/before/accelerate/w2/memory": "wrong",
     f"{QLORA}/shardable+trainer/w2/export": "pass",
-    "bitsandbytes/qlora/fsdp1/before/mixed_dtypes/w2/forward": "error",
+    TWO_DTYPES: "error",
+    "bitsandbytes/nf4/fsdp2/before/diffusers/w2/state_dict": "wrong",
+    "transformers/fp8/fsdp2/before/mixed_bf16/w2/forward": "wrong",
+    "transformers/fp8/fsdp2/before/mixed_bf16+shardable/w2/forward": "pass",
 }
 # tests/shardable has quicker tests of most of what passes here.
 FURTHER = {
@@ -28,6 +32,9 @@ FURTHER = {
     f"{QLORA}/shardable+trainer/w2/adapter_resume": "pass",
     "bitsandbytes/qlora/fsdp1/before/trainer/w2/backward": "pass",
     f"{EXPERTS}/w2/forward": "pass",
+    "bitsandbytes/nf4/fsdp1/before/diffusers+shardable/w2/backward": "pass",
+    "transformers/fp8/fsdp2/before/mixed_bf16+trainer/w2/forward": "wrong",
+    "transformers/fp8/fsdp2/before/mixed_bf16+shardable+trainer/w2/export": "pass",
     f"{EXPERTS}/w2/export": "pass",
     "control/float_lora/fsdp1/before/accelerate+dora/w2/forward": "error",
 }
@@ -44,6 +51,8 @@ def test_the_outcomes_are_those_of_plain_scripts(out):
     assert statuses(cells) == EXPECTED
     assert "70 of 119 are missing" in cells[f"{QLORA}/accelerate/w2/state_dict"].message
     assert "not sharded" in cells["bitsandbytes/nf4/fsdp2/before/accelerate/w2/memory"].message
+    wan = cells["bitsandbytes/nf4/fsdp2/before/diffusers/w2/state_dict"]
+    assert "condition_embedder.time_proj.weight.absmax" in wan.message
     recorded, every = cells_in(ROOT / "reports/full.json"), EXPECTED | FURTHER
     assert {cell_id: recorded[cell_id].status for cell_id in every} == every
 
@@ -63,7 +72,7 @@ def test_the_versions_and_the_workaround_are_recorded(out):
 
 
 def test_two_float_dtypes_are_torchs_fault_and_have_a_cure(out, cli):
-    printed = cli("explain", list(EXPECTED)[-1], "--results", out)
+    printed = cli("explain", TWO_DTYPES, "--results", out)
     for part in ("uniform dtype", "torch's: a float model fails", "instead:"):
         assert part in printed
 

@@ -120,7 +120,7 @@ def test_what_was_not_run_together_keeps_its_red_and_has_no_green(site):
     )
     expect(site.locator(".marks td:not(.fix) .pass")).to_have_count(0)
     expect(site.locator(".why").first).to_contain_text("Not run like this")
-    for typed in ("GPTQ LoRA", "bake bread", "Qwen3-8B-FP8 FSDP2"):
+    for typed in ("GPTQ LoRA", "bake bread", "gpt-oss-20b FSDP2"):
         site.get_by_label("Search").fill(typed)
         expect(site.locator("#verdict")).to_contain_text("no verdict")
         expect(site.locator(".rows")).to_have_count(0)
@@ -161,10 +161,9 @@ def test_the_page_gives_the_rows_and_the_verdict_that_explain_does(site):
 
 def test_literal_text_comes_first_and_a_status_is_a_search_word(site):
     go(site, "")
-    for text, count in {
-        "Error(s) in loading state_dict": 649,
-        "self.fake_quant is False": 361,
-    }.items():
+    for text in "Error(s) in loading state_dict", "self.fake_quant is False":
+        count = sum(text in cell.message for cell in recorded("full.json").cells)
+        assert 300 < count < 1000
         site.get_by_label("Search").fill(text)
         expect(site.locator("#found h2")).to_have_text(f"{count} cells")
     go(site, "findings?status=wrong&backend=torchao")

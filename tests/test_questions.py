@@ -154,3 +154,8 @@ def test_every_word_for_a_format_means_one_that_ran_or_a_published_one():
     recipes = [*run.run.recipes, *("/".join(case.split("/")[:2]) for case in PUBLISHED.values())]
     known = words.spellings([run]).values()
     assert [w.say for w in known if not any(re.search(w.recipes, name) for name in recipes)] == []
+
+
+def test_a_format_that_ran_but_for_saving_is_not_called_untested(ask):
+    assert ask("Qwen3-8B-FP8 FSDP2")["verdict"] == "depends"
+    assert ask("Qwen3-8B-FP8 FSDP2 saving")["verdict"] == "not_tested"

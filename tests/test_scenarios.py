@@ -175,7 +175,8 @@ def test_a_scenario_takes_effect(check, case):
 
 
 def test_every_scenario_has_an_effect_to_show():
-    elsewhere = {*accelerate_scenario.SCENARIOS, "inductor"}  # test_accelerate.py, and below
+    elsewhere = {*accelerate_scenario.SCENARIOS, "diffusers"}  # test_accelerate.py
+    elsewhere |= {"inductor"}  # below
     elsewhere |= {"cuda_copies"}  # known_cells.csv
     assert {*EFFECTS, "base", *elsewhere} == set(scenarios.SCENARIOS)
 

@@ -117,7 +117,9 @@ class Reply:
     def verdict(self) -> str:
         kinds = self.counts.keys()
         if kinds <= {NOT_RUN}:
-            return "not_tested"
+            uses = [column for column in self.question.columns if column != "shards"]
+            is_partly_run = any(worst(row.marks, [use]).works for row in self.rows for use in uses)
+            return "depends" if is_partly_run else "not_tested"
         if WORKING not in kinds:
             return "fails"
         doubts = self.question.not_understood or any(word.untried for word in self.question.words)

@@ -93,6 +93,9 @@ function reply({ words, unknown }) {
   const [mended, untried] = [WORKS, NOT_RUN].map((mark) => fixable.filter((row) => worst(ofUses(row.fixed)).kind === mark.kind));
   const hasDoubts = unknown.length || words.some((word) => word.untried) || counts.size > 1 || redElsewhere.length;
   let verdict = hasDoubts ? "depends" : "works";
-  if (!counts.has(WORKS.kind)) verdict = rows.every((row) => kind(row) === NOT_RUN.kind) ? "not_tested" : "fails";
+  if (rows.every((row) => kind(row) === NOT_RUN.kind)) {
+    const isPartlyRun = rows.some((row) => ofUses(row.marks).slice(1).some((mark) => mark?.kind === WORKS.kind));
+    verdict = isPartlyRun ? "depends" : "not_tested";
+  } else if (!counts.has(WORKS.kind)) verdict = "fails";
   return { rows, untested, verdict, counts, redElsewhere, mended, untried, ofUses };
 }
