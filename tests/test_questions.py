@@ -98,12 +98,13 @@ def test_a_word_that_we_did_not_run_is_named_and_takes_the_yes_away(ask, more, v
 
 
 @pytest.mark.parametrize(
-    "question", [*PUBLISHED, "GGUF", "Zorp LoRA", "bnb fp8", "Unsloth 4bit", "int4 AWQ"]
+    "question",
+    [
+        *("gpt-oss-20b LoRA", "Llama-3.1-8B-quantized.w4a16", "Llama-3-8B-GPTQ 4bit", "AWQ LoRA"),
+        *("GGUF", "Zorp LoRA", "bnb fp8", "Unsloth 4bit", "int4 AWQ"),
+    ],
 )
 def test_what_no_row_is_of_gets_no_other_formats_verdict(ask, question):
-    ran = PUBLISHED.get(question, "none/")
-    if any(cell.id.startswith(ran) for cell in recorded("full.json").cells):
-        pytest.skip("the recorded run has it")
     answer = ask(question)
     assert (answer["verdict"], answer["rows"]) == ("not_tested", [])
     assert "qfsdp-matrix audit" in answer["text"]
