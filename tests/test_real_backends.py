@@ -18,13 +18,13 @@ KNOWN = list(csv.DictReader(Path(__file__).with_name("data").joinpath("known_cel
 
 
 ELSEWHERE = {"base", "flat_params", "shardable", "inductor", "cuda_copies"}
-ELSEWHERE |= {*accelerate_scenario.SCENARIOS}
+ELSEWHERE |= {*accelerate_scenario.SCENARIOS, "diffusers"}
 # One check in each further scenario; the whole of them is the full profile's job.
 FURTHER = [
-    f"{recipe}/{scenario}/w*/backward"
+    f"{recipe}/fsdp2/{SCENARIOS[scenario].only_order or 'after'}/{scenario}/w*/backward"
     for scenario in SCENARIOS
     if scenario not in ELSEWHERE
-    for recipe in ("control/float_lora/fsdp2/after", "native/fp8/fsdp2/after")
+    for recipe in ("control/float_lora", "native/fp8")
 ]
 OURS = [
     "control/*/base/w2/memory",
