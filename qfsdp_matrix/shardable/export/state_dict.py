@@ -108,15 +108,19 @@ def has_shards(state: Mapping[str, Any]) -> bool:
     return any(isinstance(value, DTensor | ShardedTensor) for value in state.values())
 
 
-def in_library_format(model: nn.Module, state: Mapping[str, Any]) -> State:
-    """A whole state dict of the prepared `model`, as `full_state_dict` would have given it."""
-    if not is_prepared_format(state):
-        return dict(state)
-    layers = {
+def layers_by_prefix(model: nn.Module) -> dict[str, Layer]:
+    return {
         prefix.removesuffix(f"{CHILD}."): module.layer
         for prefix, module in wrappers.modules_by_prefix(model).items()
         if isinstance(module, Carrier)
     }
+
+
+def in_library_format(model: nn.Module, state: Mapping[str, Any]) -> State:
+    """A whole state dict of the prepared `model`, as `full_state_dict` would have given it."""
+    if not is_prepared_format(state):
+        return dict(state)
+    layers = layers_by_prefix(model)
     given = {plain_name(key): value for key, value in state.items()}
     packed = {key for key in given if _PACKED in f".{key}"}
     if not any(ADAPTED in key for key in packed):  # as peft names the base model's entries

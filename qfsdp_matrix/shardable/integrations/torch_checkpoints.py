@@ -9,10 +9,8 @@ from typing import Any
 from torch import nn
 
 from .. import objects, patches, torch_private
-from ..core.carrier import Carrier
-from ..core.discovery import CHILD
 from ..core.layer import layers_of
-from ..export import state_dict, wrappers
+from ..export import state_dict
 from ..export.ranks import Ranks
 from ..export.state_dict import State
 
@@ -45,8 +43,7 @@ def _converts(model: nn.Module, info: Any) -> bool:
 
 def _has_library_weights(model: nn.Module, state: State) -> bool:
     return any(
-        prefix.removesuffix(f"{CHILD}.") + objects.dotted(slot[:2]) in state
-        for prefix, module in wrappers.modules_by_prefix(model).items()
-        if isinstance(module, Carrier)
-        for slot in module.layer.slots
+        prefix + objects.dotted(slot[:2]) in state
+        for prefix, layer in state_dict.layers_by_prefix(model).items()
+        for slot in layer.slots
     )
