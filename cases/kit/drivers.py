@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
+
+if TYPE_CHECKING:
+    from .setups import Setup
 
 
 @contextmanager
@@ -31,6 +34,8 @@ def _run_state(model: nn.Module, optimizer: Any, only: Collection[str] | None) -
 
 
 class Driver:
+    gathers_on_rank0_only = False
+
     def optimizer(self, make: Callable[..., Any], parameters: list[Any], **options: float) -> Any:
         return make(parameters, **options)
 
@@ -57,9 +62,16 @@ class Driver:
         dcp.load(state, checkpoint_id=folder)
         states.set_model_state_dict(model, state)
 
-    def save_pretrained(self, model: Any, folder: Path) -> None:
-        """For a transformers model. Of a peft model it saves the adapters."""
-        model.save_pretrained(folder, is_main_process=torch.distributed.get_rank() == 0)
+    def full_state_dict(self, setup: "Setup", model: nn.Module) -> dict[str, Any]:
+        options = states.StateDictOptions(full_state_dict=True)
+        return states.get_model_state_dict(model, options=options)
+
+    def export(self, setup: "Setup", model: nn.Module, folder: Path) -> None:
+        """Write the model as its stack documents."""
+        raise NotImplementedError("plain torch has no such call")
+
+    def load_export(self, setup: "Setup", architecture: Any, folder: Path) -> nn.Module:
+        raise NotImplementedError("plain torch has no such call")
 
     def save_run(
         self, model: nn.Module, optimizer: Any, folder: Path, only: Collection[str] | None

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from . import models
@@ -54,10 +53,6 @@ Load = Callable[[nn.Module, Callable[[nn.Module], nn.Module] | None, int], nn.Mo
 """Takes the float model, the way to quantize it if that comes now, and a seed for any adapters."""
 
 
-def _full_state_dict(subject: Subject) -> Mapping[str, Any]:
-    return get_model_state_dict(subject.model, options=StateDictOptions(full_state_dict=True))
-
-
 @dataclass(frozen=True)
 class Process:
     """Which rank this is, and where it runs. No reference's value may depend on it."""
@@ -89,7 +84,7 @@ class Sharding:
     before_sharding: tuple[Step, ...] = ()
     """Each returns the model."""
     shard: "Callable[[Setup, Subject], None] | None" = None
-    """Shards a subject, in place of the kit's own calls."""
+    """Shards a subject in place of the kit's own calls, and gives it the stack's `Driver`."""
     after_sharding: tuple[Step, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     """Keyword arguments for this generation of FSDP. A `Step` stands for what it returns."""
@@ -97,13 +92,7 @@ class Sharding:
     """Further ones, for the float model that `memory` compares with."""
     adapters_apart: bool = False
     """Whether LoRA's layers are units of their own, beside the blocks."""
-    full_state_dict: Callable[[Subject], Mapping[str, Any]] = _full_state_dict
-    full_state_on_rank0_only: bool = False
-    export: Callable[["Setup", Subject, Path], None] | None = None
-    load_export: Callable[["Setup", type, Path], nn.Module] | None = None
-    """How a stack writes a model to a folder, and reads it again as one of a given class."""
-    save_base: Callable[["Setup", Subject, Path], None] | None = None
-    """Exports the quantized model under the adapters, in place of the stack's own call."""
+    under_fix: bool = False
 
     @property
     def on_a_sub_mesh(self) -> bool:

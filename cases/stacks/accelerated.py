@@ -16,15 +16,19 @@ from accelerate.state import AcceleratorState, GradientState
 from torch import Tensor, nn
 from torch.distributed import fsdp
 
+from qfsdp_matrix import shardable
+
 from ..kit import models, scenarios
-from ..kit.drivers import Driver
 from ..kit.setups import HarnessFault, Setup
 from ..kit.subjects import Subject
-from . import accelerate_on_cpu, exporting, pretrained
+from . import accelerate_on_cpu, pretrained
+from .exporting import PretrainedDriver
 
 
 @dataclass
-class AccelerateDriver(Driver):
+class AccelerateDriver(PretrainedDriver):
+    gathers_on_rank0_only = True
+
     accelerator: Any
     prepared: list[Any]
     """What accelerate put in the optimizer that it prepared beside the model, if there was one."""
@@ -55,11 +59,19 @@ class AccelerateDriver(Driver):
     def load_model(self, model: nn.Module, folder: Path) -> None:
         self.accelerator.load_state(str(folder))
 
+    def gathered(self, model: nn.Module) -> dict[str, Any]:
+        return self.accelerator.get_state_dict(model)  # type: ignore[no-any-return]
+
+    def full_state_dict(self, setup: Setup, model: nn.Module) -> dict[str, Any]:
+        # What accelerate gathers gets the library's format as it is saved, which `export` checks.
+        gather = shardable.full_state_dict if setup.sharding.under_fix else self.gathered
+        return gather(model)
+
     def save_pretrained(self, model: Any, folder: Path) -> None:
         self.accelerator.unwrap_model(model).save_pretrained(
             folder,
             is_main_process=self.accelerator.is_main_process,
-            state_dict=self.accelerator.get_state_dict(model),
+            state_dict=self.gathered(model),
         )
 
     def save_run(
@@ -155,6 +167,10 @@ def _shard_as_launched(prepare: Prepare, asked: Setup, setup: Setup, subject: Su
     prove_fsdp(subject.model, driver.accelerator, setup.sharding.fsdp)
 
 
+def _leave_unsharded(setup: Setup, subject: Subject) -> None:
+    subject.driver = PretrainedDriver()
+
+
 def prove_fsdp(model: nn.Module, accelerator: Any, generation: str | None) -> None:
     seen = accelerator.process_index, accelerator.num_processes
     if seen != (dist.get_rank(), dist.get_world_size()):
@@ -178,9 +194,7 @@ def cast_buffers_as_fsdp1_does(setup: Setup, model: nn.Module) -> None:
 
 def modify(asked: Setup, prepare: Prepare = _prepare) -> Setup:
     """`asked` has the scenarios that accelerate carries out in its own way."""
-    setup = replace(asked, load=partial(_load_as_launched, asked)).with_sharding(
-        rank0_load=False, export=exporting.save_pretrained, load_export=exporting.from_pretrained
-    )
+    setup = replace(asked, load=partial(_load_as_launched, asked)).with_sharding(rank0_load=False)
     if asked.fused_experts:
         setup = replace(setup, model=pretrained.FUSED_EXPERTS)
     elif asked.model in (models.BASE, models.TIED):
@@ -188,9 +202,5 @@ def modify(asked: Setup, prepare: Prepare = _prepare) -> Setup:
     if asked.param_dtype:
         setup = replace(setup, adjust_reference=partial(_autocast, asked))
     if not asked.sharding.fsdp:
-        return setup.with_sharding(before_sharding=())
-    return setup.with_sharding(
-        shard=partial(_shard_as_launched, prepare, asked),
-        full_state_dict=lambda subject: subject.driver.accelerator.get_state_dict(subject.model),
-        full_state_on_rank0_only=True,
-    )
+        return setup.with_sharding(shard=_leave_unsharded)
+    return setup.with_sharding(shard=partial(_shard_as_launched, prepare, asked))

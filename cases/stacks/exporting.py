@@ -4,44 +4,57 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch.distributed as dist
 from torch import nn
 
+from qfsdp_matrix import shardable
+
+from ..kit.drivers import Driver
 from ..kit.setups import Setup
-from ..kit.subjects import Subject
 from .dropout import without_dropout
 from .reloading import placement
 
 _ADAPTERS = "adapters"
 
 
-def save_pretrained(setup: Setup, subject: Subject, folder: Path) -> None:
-    if setup.recipe.trainable:
-        subject.driver.save_pretrained(subject.model, folder)
-        return
-    save_base = setup.sharding.save_base or _save_base
-    save_base(setup, subject, folder)
-    subject.driver.save_pretrained(subject.model, folder / _ADAPTERS)
+def _is_saved_merged(setup: Setup) -> bool:
+    """transformers has no format for 4-bit experts."""
+    return setup.sharding.under_fix and setup.recipe.fused_experts
 
 
-def _save_base(setup: Setup, subject: Subject, folder: Path) -> None:
-    """The gathered state dict, under the names that peft's `get_base_model_state_dict` gives."""
-    driver: Any = subject.driver
-    gathered = driver.accelerator.get_state_dict(subject.model)
-    state = {
-        key.removeprefix("base_model.model.").replace(".base_layer", ""): value
-        for key, value in gathered.items()
-        if ".lora_" not in key
-    }
-    adapted: Any = subject.model
-    adapted.get_base_model().save_pretrained(
-        folder, is_main_process=setup.process.rank == 0, state_dict=state
-    )
+class PretrainedDriver(Driver):
+    """For a transformers model, with or without peft's adapters."""
 
+    def gathered(self, model: nn.Module) -> dict[str, Any]:
+        return model.state_dict()
 
-def from_pretrained(setup: Setup, architecture: Any, folder: Path) -> nn.Module:
-    model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **placement(setup))
-    is_merged = setup.sharding.save_base is not None
-    if not (setup.recipe.trainable or is_merged):
-        adapters, upcast = folder / _ADAPTERS, setup.recipe.published
-        model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=upcast)
-    return without_dropout(model)
+    def save_pretrained(self, model: Any, folder: Path) -> None:
+        """Of a peft model it saves the adapters."""
+        model.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+
+    def export(self, setup: Setup, model: nn.Module, folder: Path) -> None:
+        if setup.recipe.trainable:
+            self.save_pretrained(model, folder)
+            return
+        if _is_saved_merged(setup):
+            shardable.save_pretrained(model, folder, merge=True)
+        else:
+            self._save_base(model, folder)
+        self.save_pretrained(model, folder / _ADAPTERS)
+
+    def _save_base(self, model: Any, folder: Path) -> None:
+        """The gathered state dict, under the names of peft's `get_base_model_state_dict`."""
+        state = {
+            key.removeprefix("base_model.model.").replace(".base_layer", ""): value
+            for key, value in self.gathered(model).items()
+            if ".lora_" not in key
+        }
+        is_main = dist.get_rank() == 0
+        model.get_base_model().save_pretrained(folder, is_main_process=is_main, state_dict=state)
+
+    def load_export(self, setup: Setup, architecture: Any, folder: Path) -> nn.Module:
+        model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **placement(setup))
+        if not (setup.recipe.trainable or _is_saved_merged(setup)):
+            adapters, upcast = folder / _ADAPTERS, setup.recipe.published
+            model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=upcast)
+        return without_dropout(model)

@@ -1,7 +1,6 @@
 """The scenario `shardable`: the same job under `shardable.enable()`, which is what `fix` calls."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from qfsdp_matrix.shardable.core.layer import unprepared
 from ..kit.models import block_names
 from ..kit.scenarios import Scenario
 from ..kit.setups import Setup
-from ..kit.subjects import Subject
 
 
 def _require_a_layer_to_prepare(model: nn.Module) -> None:
@@ -26,15 +24,6 @@ def _divided_by_dtype(model: nn.Module) -> Any:
     return shardable.wrap_policy(model, map(model.get_submodule, block_names(model)))
 
 
-def _in_library_format(subject: Subject) -> dict[str, Any]:
-    return shardable.full_state_dict(subject.model)
-
-
-def _save_merged(setup: Setup, subject: Subject, folder: Path) -> None:
-    """transformers has no format for 4-bit experts."""
-    shardable.save_pretrained(subject.model, folder, merge=True)
-
-
 def with_shardable(setup: Setup) -> Setup:
     def adjust_reference(model: nn.Module) -> None:
         shardable.disable_repacking_(model)
@@ -45,14 +34,9 @@ def with_shardable(setup: Setup) -> Setup:
     fixed = replace(setup, adjust_reference=adjust_reference) if may_repack else setup
     # The float control goes on, since it is there to show the platform's faults.
     required = (_require_a_layer_to_prepare,) if setup.recipe.quantizes else ()
-    fixed = fixed.with_sharding(after_quantizing=(*required, shardable.enable))
+    fixed = fixed.with_sharding(after_quantizing=(*required, shardable.enable), under_fix=True)
     if setup.sharding.fsdp == "fsdp1":
         fixed = fixed.with_sharding(float_options={"auto_wrap_policy": _divided_by_dtype})
-    if setup.recipe.fused_experts:
-        fixed = fixed.with_sharding(save_base=_save_merged)
-    if setup.sharding.shard:
-        # What accelerate gathers gets the library's format as it is saved, which `export` checks.
-        fixed = fixed.with_sharding(full_state_dict=_in_library_format)
     return fixed
 
 

@@ -49,23 +49,21 @@ def verify(setup: Setup, expected: state_dict.Contents | None, verdict: Verdict)
 
 
 def _through_the_stack(setup: Setup, folder: Path, verdict: Verdict) -> None:
-    save, load = setup.sharding.export, setup.sharding.load_export
-    assert save and load
     if setup.recipe.quantizes and setup.config() is None:
         verdict.untested("the adapter has no quantization_config for transformers to load it by")
         return
     if setup.recipe.fused_experts and not setup.is_float32:
         verdict.untested("4-bit experts are saved merged, which rounds otherwise in 16 bits")
         return
+    subject = building.sharded(setup)
     # Built as a reference is, so that it imitates any mixed precision. Its errors are this check's.
     unsharded = replace(
         setup.for_reference(gradients=False),
         process=Process(device=setup.process.device),
-        load=lambda model, quantize, seed: load(setup, type(model), folder),
+        load=lambda model, quantize, seed: subject.driver.load_export(setup, type(model), folder),
     )
-    subject = building.sharded(setup)
     with setup.under_test():
-        save(setup, subject, folder)
+        subject.driver.export(setup, subject.model, folder)
         dist.barrier()
         saved = subject.output(SHARED, 0)
         loaded = building.reference(unsharded).output(SHARED, 0)

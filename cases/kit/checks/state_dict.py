@@ -45,8 +45,8 @@ def verify(setup: Setup, expected: tuple[Contents, set[str]], verdict: Verdict) 
     wanted, packed = expected
     subject = building.sharded(setup)
     with setup.under_test():
-        actual = contents(setup.sharding.full_state_dict(subject))
-    if not (setup.process.rank and setup.sharding.full_state_on_rank0_only):
+        actual = contents(subject.driver.full_state_dict(setup, subject.model))
+    if not (setup.process.rank and subject.driver.gathers_on_rank0_only):
         compare(verdict, "the state dict", actual, wanted, packed)
 
 
