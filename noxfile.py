@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent
 PINS = (ROOT / "constraints.txt").read_text().splitlines()
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
 WITH_TRANSFORMERS = ".[torchao,bitsandbytes,modelopt,accelerate]"
-EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,diffusers]"
+EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,compressed-tensors,diffusers]"
 BENCHMARKS = ("audit", "fix", "launchers", "native", "shardable", "shardable_loading")
 SWEPT = ("torchao", "bitsandbytes", "modelopt")
 # torch, then each of SWEPT. The pinned stack is reports/baseline.json.

@@ -1,7 +1,8 @@
-"""transformers' own layers, into which it loads a checkpoint that was published in block FP8."""
+"""The checkpoints that transformers loads by itself: block FP8, and gpt-oss's MXFP4."""
 # mypy: no-warn-return-any
 
 from collections.abc import Mapping
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,9 +50,56 @@ def emulate_the_kernel(device: str) -> None:
     def matmul(x: Any, weight: Any, scale: Any, block: Any, dtype: Any, **_: Any) -> Any:
         return x @ fp8._dequantize_fp8_weight(weight, scale, block, dtype).T
 
+    def grouped_matmul(x: Any, weight: Any, scale: Any, **groups: Any) -> Any:
+        parts = zip(x.split(groups["tokens_per_expert"].int().tolist()), weight, scale, strict=True)
+        return torch.cat([matmul(*part, groups["block_size"], x.dtype) for part in parts])
+
     if device == "cpu" or torch.cuda.get_device_capability() < FP8_KERNELS:
-        fp8.load_finegrained_fp8_kernel = lambda: SimpleNamespace(matmul=matmul)
+        kernels = SimpleNamespace(matmul=matmul, grouped_matmul=grouped_matmul)
+        fp8.load_finegrained_fp8_kernel = lambda: kernels
         FineGrainedFP8HfQuantizer.validate_environment = lambda *args, **kwargs: None
+
+
+def _write(model: Any, state: dict[str, Any], config: dict[str, Any], folder: Path) -> None:
+    from safetensors.torch import save_file
+
+    model.config.quantization_config = config
+    model.config.save_pretrained(folder)
+    stored = {key: value.contiguous().cpu().clone() for key, value in state.items()}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+
+
+def write_fp8(model: Any, folder: Path) -> None:
+    """As Qwen's are, with each expert's matrices under names of their own."""
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    quantize = Fp8Quantize(SimpleNamespace(quantization_config=fp8_config()))
+    state = dict(revert_weight_conversion(model, model.state_dict()))
+    state |= quantize.convert({key: state[key] for key in state if key.endswith("_proj.weight")})
+    _write(model, state, fp8_config().to_dict(), folder)
+
+
+def to_mxfp4(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Blocks and scales, as gpt-oss's files have them. transformers' own call needs Triton."""
+    from transformers.integrations.mxfp4 import FP4_VALUES
+
+    values = weight.float().mT.unflatten(-1, (-1, 32))
+    largest = values.abs().amax(-1, keepdim=True).clamp(min=2**-100)
+    exponents = (largest / max(FP4_VALUES)).log2().ceil()
+    distances = (values / exponents.exp2())[..., None] - values.new_tensor(FP4_VALUES)
+    codes = distances.abs().argmin(-1).byte()
+    return codes[..., 0::2] | codes[..., 1::2] << 4, (exponents[..., 0] + 127).byte()
+
+
+def write_mxfp4(model: Any, folder: Path) -> None:
+    state = {}
+    for key, value in model.state_dict().items():
+        if key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            state[f"{key}_blocks"], state[f"{key}_scales"] = to_mxfp4(value)
+        else:
+            state[key] = value
+    _write(model, state, {"quant_method": "mxfp4"}, folder)
 
 
 class Transformers(BuiltIn):
@@ -59,13 +107,20 @@ class Transformers(BuiltIn):
     packages = ("transformers", "accelerate")
     modules = ("transformers.integrations.finegrained_fp8",)
     on_request = True
-    recipes = (Recipe("fp8", weight="packed", published=True, emulated_below=FP8_KERNELS),)
+    recipes = (
+        Recipe("fp8", weight="packed", published=True, emulated_below=FP8_KERNELS),
+        Recipe(
+            "mxfp4", weight="packed", published=True, stack="transformers", architecture="gpt_oss"
+        ),
+    )
 
     def preload(self, device: str) -> None:
         super().preload(device)
         emulate_the_kernel(device)
 
     def calls(self, recipe: Recipe) -> Calls:
+        if recipe.name == "mxfp4":
+            return Calls()
         return Calls(
             swap_linears,
             after_shard=quantize_after_shard,
@@ -73,5 +128,9 @@ class Transformers(BuiltIn):
             build=emulate_the_kernel,
         )
 
+    def publish(self, model: nn.Module, recipe: Recipe, folder: Path) -> None:
+        {"fp8": write_fp8, "mxfp4": write_mxfp4}[recipe.name](model, folder)
+
     def recipe_of(self, saved: Mapping[str, Any]) -> str | None:
-        return "fp8" if saved.get("quant_method") == "fp8" else None
+        method = saved.get("quant_method")
+        return method if method in ("fp8", "mxfp4") else None

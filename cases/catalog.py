@@ -41,12 +41,15 @@ def _refuse_conflicts(names: Sequence[str]) -> None:
 def _placement(names: Sequence[str]) -> Placement:
     _refuse_conflicts(names)
     parts, accelerated = [SCENARIOS[name] for name in names], bool(accelerate.framework(names))
+    stack = "transformers" if accelerated else diffusers.NAME if diffusers.NAME in names else None
 
     def applies(case: Case, recipe: Recipe, own: ModelSpec | None) -> bool:
         stores = recipe.quantizes and not recipe.trainable and recipe.weight != "float"
-        if own and not own_model.takes(own, case, accelerated):
+        if own and not own_model.takes(own, case, stack):
             return False
         if recipe.fused_experts and "fused_experts" not in names:
+            return False
+        if recipe.stack not in (None, stack):
             return False
         if recipe.embeddings and "transformer" not in names:
             return False
@@ -56,11 +59,12 @@ def _placement(names: Sequence[str]) -> Placement:
             and part.fits(case.world_size or 1)
             and (stores or not part.only_frozen)
             and not (recipe.trainable and part.only_lora)
-            and not (own and MODEL in part.sets)
+            and not (own and MODEL in part.sets and part is not diffusers.SCENARIO)
             for part in parts
         )
 
     workarounds = [accelerate.ON_A_CPU] * accelerated + [EMULATED] * ("cuda_copies" in names)
+    workarounds += [diffusers.ON_A_CPU] * (stack == diffusers.NAME)
     placement = Placement(
         max((part.world_size or 0 for part in parts), default=0) or None,
         applies,
@@ -76,6 +80,7 @@ def _placement(names: Sequence[str]) -> Placement:
         f"{__package__}.stacks.{'trainer' if accelerate.TRAINER in names else 'accelerated'}",
         "transformers.models.llama.modeling_llama",
         "transformers.models.qwen3_moe.modeling_qwen3_moe",
+        "transformers.models.gpt_oss.modeling_gpt_oss",
     )
     return replace(placement, packages=accelerate.PACKAGES, modules=modules)
 

@@ -25,11 +25,15 @@ _NARROW = (
     "bitsandbytes/qlora bitsandbytes/int8_outliers */adamw_* */mxfp* quanto/* hqq/*"
     " torchao/float8_rowwise_training torchao/int8_mixed_precision torchao/bitnet_training"
     " torchao/nvfp4 torchao/int4_tile_packed transformers/*"
+    " compressed_tensors/* gptq/* awq/* diffusers/*"
     " modelopt/fp8_per_channel modelopt/fp8_blockwise modelopt/w4a8_awq"
 )
 # and adds these scenarios for the recipes with which people really use them.
 _POPULAR = "bitsandbytes/qlora bitsandbytes/int8_outliers bitsandbytes/nf4 torchao/int8_weight_only"
 _FP8 = "transformers/fp8"
+_PUBLISHED = "transformers/* compressed_tensors/* gptq/* awq/*"
+_PUBLISHED_EXPERTS = f"{_FP8} compressed_tensors/w4a16"
+_IN_BF16 = "transformers/* compressed_tensors/w4a16"
 _WITH_DORA = "bitsandbytes/nf4 torchao/int8_weight_only"
 _IN_16_BIT_FLOATS = "bitsandbytes/qlora bitsandbytes/nf4_bf16_storage"
 _WITH_EXPERTS = "bitsandbytes/nf4 bitsandbytes/nf4_experts"
@@ -37,10 +41,10 @@ _SHARDED = "control/* native/int8 native/fp8_training torchao/float8_all_gather"
 _ADDED = {
     "mixed_bf16": f"{_FP8} bitsandbytes/qlora torchao/float8_rowwise_training",
     "mixed_bf16+shardable": _FP8,
-    "mixed_bf16+trainer": f"{_FP8} control/float_lora",
-    "mixed_bf16+shardable+trainer": _FP8,
-    "diffusers": f"{_POPULAR} control/float_lora",
-    "diffusers+shardable": _POPULAR,
+    "mixed_bf16+trainer": f"{_IN_BF16} control/float_lora",
+    "mixed_bf16+shardable+trainer": _IN_BF16,
+    "diffusers": f"{_POPULAR} diffusers/* control/float_lora",
+    "diffusers+shardable": f"{_POPULAR} diffusers/*",
     "mixed_fp16": "bitsandbytes/qlora",
     "mixed_dtypes": "bitsandbytes/qlora",
     "uneven": "*/adamw_*",
@@ -55,10 +59,11 @@ _ADDED = {
     "accelerate+dora+flat_params+shardable": "bitsandbytes/nf4",
     "accelerate+fused_experts": f"{_WITH_EXPERTS} control/*",
     "accelerate+fused_experts+shardable": _WITH_EXPERTS,
-    "trainer": f"{_POPULAR} {_FP8} control/*",
-    "shardable+trainer": f"{_POPULAR} {_FP8}",
+    "trainer": f"{_POPULAR} {_PUBLISHED} control/*",
+    "shardable+trainer": f"{_POPULAR} {_PUBLISHED}",
     "dora+shardable+trainer": "bitsandbytes/nf4",
-    "fused_experts+shardable+trainer": "bitsandbytes/nf4_experts",
+    "fused_experts+trainer": _PUBLISHED_EXPERTS,
+    "fused_experts+shardable+trainer": f"{_PUBLISHED_EXPERTS} bitsandbytes/nf4_experts",
     "accelerate+mixed_dtypes": "bitsandbytes/qlora control/float_lora",
     "accelerate+prequantized": "bitsandbytes/qlora",
     "accelerate+rank0_load": "bitsandbytes/qlora",

@@ -73,7 +73,7 @@ class KitTrial:
     @property
     def _cannot_be_saved(self) -> bool:
         setup = self._setup
-        return setup.prequantized and setup.recipe.quantizes and setup.config() is None
+        return setup.prequantized and not setup.can_be_saved
 
     @cached_property
     def _plain(self) -> Setup:

@@ -59,6 +59,10 @@ class Recipe:
     """It is for `nn.Embedding`, and runs only in the scenario `transformer`."""
     published: bool = False
     """People download it quantized, so transformers loads it from a checkpoint in that format."""
+    stack: Literal["transformers", "diffusers"] | None = None
+    """Only that library loads it, so it runs only in the scenarios that go through that one."""
+    architecture: Literal["llama", "gpt_oss"] = "llama"
+    """Of the small transformers model that those scenarios give it."""
 
 
 class Adapter(ABC):
@@ -107,6 +111,10 @@ class Adapter(ABC):
     def quantization_config(self, recipe: Recipe) -> Any:
         """What `from_pretrained` takes for the recipe. With None, the loaded model is quantized."""
         return None
+
+    def publish(self, model: nn.Module, recipe: Recipe, folder: Path) -> None:
+        """For a published recipe: write the float transformers model as such a checkpoint."""
+        raise NotImplementedError("an adapter with a published recipe needs `publish`")
 
     def recipe_of(self, saved: Mapping[str, Any]) -> str | None:
         """The recipe, if any, of a checkpoint whose config.json has this `quantization_config`."""

@@ -64,15 +64,14 @@ def _with_accelerate(setup, subject, code):
         return accelerator
 
     saved, folder = subject.model, tempfile.TemporaryDirectory()
-    if setup.prequantized:
+    if setup.prequantized and not setup.recipe.published:
         saved = reloading.reload(setup, saved, quantization_config=setup.config())
-    with mock.patch("torch.distributed.is_initialized", return_value=False):
-        saved.save_pretrained(folder.name)
+    reloading.write(setup, saved, folder.name, published=setup.recipe.published)
     names = {"name": folder.name, "calibrate": subject.calibrate, "dataset": None}
     told = {"Accelerator": on_a_cpu, "PartialState": lambda: PartialState(cpu=True)}
     arguments = partial(transformers.TrainingArguments, folder.name, use_cpu=True)
     with (
-        accelerated.launched(setup.load.args[0]),
+        accelerated.launched(setup),
         mock.patch.multiple("accelerate", **told),
         mock.patch.multiple("transformers", Trainer=OnlyPrepares, TrainingArguments=arguments),
     ):
@@ -82,14 +81,12 @@ def _with_accelerate(setup, subject, code):
 
 
 def _with_diffusers(setup, subject, code):
-    from qfsdp_cases.stacks import wan
-
     with tempfile.TemporaryDirectory() as folder:
         subject.model.save_pretrained(folder)
         names = {"name": folder, "blocks": models.block_names(subject.model)}
         names["device"] = setup.process.device
         exec(code, names)
-    subject.model = wan.taking_one_input(names["model"])
+    subject.model = names["model"]
 
 
 def _rank(case, adapter, code, rank, folder):

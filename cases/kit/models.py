@@ -24,6 +24,8 @@ class Blueprint:
     """Gives other weights to a model that builds the same ones whatever the seed."""
     foreign: bool = False
     """It is a user's, whose parameters may have any dtype, and whose output any form."""
+    arguments: Callable[[Tensor], tuple[tuple[Any, ...], dict[str, Any]]] = lambda x: ((x,), {})
+    """The model's inputs, given the batch, which is one of them."""
 
 
 def features(generator: torch.Generator, rank: int, width: int = WIDTH) -> Tensor:

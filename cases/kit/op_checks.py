@@ -210,7 +210,9 @@ def _verify_each(op: Op, setup: Setup, attempts: list[Attempt], verdict: Verdict
 
 
 def _applies(weights: tuple[str, ...], recipe: Any) -> bool:
-    has_no_weight_class = recipe.fused_experts or recipe.embeddings or recipe.published
+    has_no_weight_class = (
+        recipe.fused_experts or recipe.embeddings or recipe.published or recipe.stack
+    )
     return recipe.weight in weights and not has_no_weight_class
 
 

@@ -167,6 +167,11 @@ class Setup:
     def config(self) -> Any:
         return self.adapter.quantization_config(self.recipe)
 
+    @property
+    def can_be_saved(self) -> bool:
+        """Whether transformers has a format for the model."""
+        return self.recipe.published or not self.recipe.quantizes or self.config() is not None
+
     def optimizer(self, kind: str) -> Any:
         if self.torch_optimizers:
             return getattr(torch.optim, kind)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from . import data
 from .drivers import Driver
-from .torch_private import awaited, clean_name, tree_leaves
+from .torch_private import awaited, clean_name, tree_leaves, tree_map_only
 
 if TYPE_CHECKING:
     from .setups import Setup
@@ -27,7 +27,7 @@ def free_root(model: nn.Module) -> None:
             module.reshard()
 
 
-def call_as_policy_does(model: nn.Module, batch: Tensor, dtype: torch.dtype, shapes: Any) -> Any:
+def call_as_policy_does(model: nn.Module, inputs: Any, dtype: torch.dtype, shapes: Any) -> Any:
     """Imitates mixed precision. Packed bytes, which lack their float `shapes`, are not cast."""
     low = {
         name: p.to(dtype)
@@ -35,7 +35,7 @@ def call_as_policy_does(model: nn.Module, batch: Tensor, dtype: torch.dtype, sha
         if p.is_floating_point() and p.itemsize > 1
         if p.shape == shapes.get(clean_name(name), p.shape)
     }
-    return torch.func.functional_call(model, low, (batch,))
+    return torch.func.functional_call(model, low, *inputs)
 
 
 @dataclass
@@ -124,6 +124,12 @@ class Subject:
         return output, data.output_gradient(self.setup.seed, source, index, output)
 
     def _forward(self, model: nn.Module, batch: Tensor) -> Any:
+        def placed(tensor: Tensor) -> Tensor:
+            if tensor is batch:
+                return batch
+            return tensor.to(batch.device, self.dtype if tensor.is_floating_point() else None)
+
+        args, kwargs = tree_map_only(Tensor, placed, self.setup.model.arguments(batch))
         if self.cast is None:
-            return model(batch)
-        return call_as_policy_does(model, batch, self.dtype, self.cast)
+            return model(*args, **kwargs)
+        return call_as_policy_does(model, (args, kwargs), self.dtype, self.cast)

@@ -58,7 +58,9 @@ def _make_adapter(steps: Steps, adapter: Adapter) -> list[str]:
 
 def _before_sharding(steps: Steps) -> list[str]:
     real = [step for step in steps.setup.after_loading if step is not scale_by_stage]
-    return steps.each([*real, shardable.enable] if "shardable" in steps.case.scenarios else real)
+    is_enabled_earlier = steps.recipe.published and steps.framework
+    enables = steps.setup.sharding.under_fix and not is_enabled_earlier
+    return steps.each([*real, shardable.enable] if enables else real)
 
 
 def _by_hand(steps: Steps) -> list[str]:
@@ -94,6 +96,7 @@ def _with_diffusers(steps: Steps) -> list[str]:
     return [
         *lines,
         f"model = {spelled('diffusers.AutoModel.from_pretrained', arguments)}",
+        *(steps.quantize() if steps.recipe.stack else []),
         "model.to(device).requires_grad_(False).train()",
         f"model.add_adapter(peft.LoraConfig(target_modules={json.dumps(wan.TARGETS)}))",
         *_before_sharding(steps),
@@ -105,7 +108,9 @@ def _load(steps: Steps) -> list[str]:
     setup, calls, lines = steps.setup, steps.calls, []
     arguments = ["name", f"dtype={setup.float_dtype}"]
     config = calls.quantization_config if calls else setup.config()
-    if config is not None:
+    if steps.recipe.published and setup.sharding.under_fix:
+        lines.append(f"{steps.step(shardable.enable)}  # first, so that the weights stay packed")
+    if config is not None or steps.recipe.published:
         lines.append("device = PartialState().device  # or every rank would load onto one GPU")
         arguments.append('device_map={"": device}')
         if not setup.prequantized:

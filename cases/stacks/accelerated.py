@@ -195,8 +195,11 @@ def cast_buffers_as_fsdp1_does(setup: Setup, model: nn.Module) -> None:
 def modify(asked: Setup, prepare: Prepare = _prepare) -> Setup:
     """`asked` has the scenarios that accelerate carries out in its own way."""
     setup = replace(asked, load=partial(_load_as_launched, asked)).with_sharding(rank0_load=False)
-    if asked.fused_experts:
-        setup = replace(setup, model=pretrained.FUSED_EXPERTS)
+    if asked.recipe.architecture == "gpt_oss" and not asked.model.foreign:
+        setup = replace(setup, model=pretrained.GPT_OSS)
+    elif asked.fused_experts:
+        # A published format's blocks and groups are 128 wide.
+        setup = replace(setup, model=pretrained.qwen_moe(128 if asked.recipe.published else 64))
     elif asked.model in (models.BASE, models.TIED):
         setup = replace(setup, model=pretrained.llama(asked.model is models.TIED))
     if asked.param_dtype:

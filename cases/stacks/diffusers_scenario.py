@@ -6,6 +6,7 @@ from ..kit.setups import Setup
 NAME = "diffusers"
 PACKAGES = ("diffusers", "transformers", "peft")
 MODULES = (f"{__package__}.wan", "diffusers.models.transformers.transformer_wan")
+ON_A_CPU = "diffusers was patched to take bitsandbytes on a CPU"
 
 
 def _with_diffusers(setup: Setup) -> Setup:

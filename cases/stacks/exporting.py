@@ -6,6 +6,8 @@ from typing import Any
 import peft
 import torch.distributed as dist
 from torch import nn
+from transformers import AutoConfig
+from transformers.quantizers import AutoQuantizationConfig
 
 from qfsdp_matrix import shardable
 
@@ -53,7 +55,12 @@ class PretrainedDriver(Driver):
         model.get_base_model().save_pretrained(folder, is_main_process=is_main, state_dict=state)
 
     def load_export(self, setup: Setup, architecture: Any, folder: Path) -> nn.Module:
-        model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **placement(setup))
+        options = placement(setup)
+        if setup.sharding.under_fix and setup.recipe.stack:
+            # The library's own decoding, which leaves activations float as a packed layer does.
+            saved = AutoConfig.from_pretrained(folder).quantization_config | {"dequantize": True}
+            options["quantization_config"] = AutoQuantizationConfig.from_dict(saved)
+        model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **options)
         if not (setup.recipe.trainable or _is_saved_merged(setup)):
             adapters, upcast = folder / _ADAPTERS, setup.recipe.published
             model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=upcast)

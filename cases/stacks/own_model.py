@@ -3,11 +3,12 @@
 import gc
 import importlib.util
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,12 @@ from qfsdp_matrix.suite import Case, ModelSpec, UsageError, locators
 
 from ..kit import models
 from ..kit.setups import Setup
+from ..kit.torch_private import tree_leaves, tree_map_only
+from . import diffusers_folder
 from .dropout import without_dropout
 
 HF = "hf:"
+_DIFFUSERS = ("diffusers",)
 _BYTES_PER_RANK = 500 * 2**20
 _Sample = Callable[[torch.Generator, int], Tensor]
 
@@ -33,6 +37,9 @@ def locate(text: str | None, layers: int | None) -> ModelSpec | None:
         return ModelSpec(locators.absolute(text), layers)
     if (folder := Path(text.removeprefix(HF)).expanduser()).is_dir():
         text = f"{HF}{folder.resolve()}"
+        with suppress(ValueError):  # `inspect` says what is wrong with its config
+            if diffusers_folder.find(folder):
+                return ModelSpec(text, layers, _DIFFUSERS)
     saved = None
     with suppress(Exception):  # `inspect` says what is wrong with it
         from . import hugging_face
@@ -41,9 +48,13 @@ def locate(text: str | None, layers: int | None) -> ModelSpec | None:
     return ModelSpec(text, layers, ("transformers",), saved)
 
 
-def takes(spec: ModelSpec, case: Case, accelerated: bool) -> bool:
-    """Only a transformers model goes through accelerate, and a quantized one comes so."""
-    if accelerated and not spec.locator.startswith(HF):
+def _is_of_transformers(spec: ModelSpec) -> bool:
+    return "transformers" in spec.packages
+
+
+def takes(spec: ModelSpec, case: Case, stack: str | None) -> bool:
+    """Only a library's own model goes through its scenarios, and a quantized one comes so."""
+    if stack and stack not in spec.packages:
         return False
     return spec.quantization is None or case.order == "before"
 
@@ -57,8 +68,37 @@ def modify(setup: Setup, spec: ModelSpec, accelerated: bool) -> Setup:
     return quantized_checkpoint.modify(setup, spec, spec.locator.removeprefix(HF))
 
 
+def _made(spec: ModelSpec, weights: bool = True) -> tuple[nn.Module, Any]:
+    """A model that is not transformers', and the example of its inputs, if it has one."""
+    if spec.packages == _DIFFUSERS:
+        folder = diffusers_folder.find(Path(spec.locator.removeprefix(HF)))
+        assert folder
+        return diffusers_folder.build(folder, spec.layers, weights)
+    match made := locators.load(spec.locator)():
+        case nn.Module():
+            return made, None
+        case (nn.Module() as model, Tensor() | tuple() | list() | Mapping() as example):
+            return model, example
+    raise UsageError(
+        "the factory must return an nn.Module, or a pair of one and an example input: a tensor,"
+        f" or a tuple or a dict of its arguments. It returned a {type(made).__name__}"
+    )
+
+
+def _arguments(example: Any) -> tuple[Tensor | None, Callable[[Tensor], Any]]:
+    """The first tensor, which is drawn afresh for each batch, and the inputs given one such."""
+    if example is None or isinstance(example, Tensor):
+        return example, lambda batch: ((batch,), {})
+    inputs = ((), dict(example)) if isinstance(example, Mapping) else (tuple(example), {})
+    first = next((leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)), None)
+    if first is None:
+        raise UsageError("the factory's example input has no tensor in it")
+    return first, lambda batch: tree_map_only(Tensor, lambda t: batch if t is first else t, inputs)
+
+
 def _blueprint(spec: ModelSpec, hide_head: bool) -> models.Blueprint:
-    if spec.locator.startswith(HF):
+    _, arguments = _arguments(None)
+    if _is_of_transformers(spec):
         from . import hugging_face
 
         name = spec.locator.removeprefix(HF)
@@ -69,30 +109,21 @@ def _blueprint(spec: ModelSpec, hide_head: bool) -> models.Blueprint:
 
         sample: _Sample = partial(models.tokens, vocabulary=hugging_face.vocabulary(name))
     else:
-        factory = locators.load(spec.locator)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            sample = _like(*_unpack(factory()))
+            model, example = _made(spec)
+        first, arguments = _arguments(example)
+        sample = _like(model, first)
 
         def make() -> nn.Module:
-            return without_dropout(_unpack(factory())[0])
+            return without_dropout(_made(spec)[0])
 
     def build() -> nn.Module:
         gc.collect()  # hooks and FSDP's state keep the last model in a cycle
         return make()
 
-    return models.Blueprint(spec.locator, build, sample, _disturb, foreign=True)
-
-
-def _unpack(made: object) -> tuple[nn.Module, Tensor | None]:
-    match made:
-        case nn.Module():
-            return made, None
-        case (nn.Module() as model, Tensor() as example):
-            return model, example
-    raise UsageError(
-        "the factory must return an nn.Module, or a pair of one and an example input tensor;"
-        f" it returned a {type(made).__name__}"
+    return models.Blueprint(
+        spec.locator, build, sample, _disturb, foreign=True, arguments=arguments
     )
 
 
@@ -121,8 +152,9 @@ def _disturb(model: nn.Module) -> None:
 def inspect(spec: ModelSpec, loads: Collection[tuple[int, int]], free_bytes: int) -> str:
     """Refuse a model that cannot be tested here. Return the name to publish for it."""
     hub = spec.locator.startswith(HF)
-    if hub and importlib.util.find_spec("transformers") is None:
-        raise UsageError("--model hf: needs transformers: pip install transformers")
+    for package in spec.packages:
+        if importlib.util.find_spec(package) is None:
+            raise UsageError(f"--model hf: needs {package}: pip install {package}")
     if not hub and locators.file_of(spec.locator) is None:
         raise UsageError(f"--model takes hf:NAME_OR_DIR or FILE.py:FACTORY, not {spec.locator!r}")
     if spec.layers and not hub:
@@ -130,7 +162,7 @@ def inspect(spec: ModelSpec, loads: Collection[tuple[int, int]], free_bytes: int
     logging.disable(logging.WARNING)  # transformers imports the backends, which greet the terminal
     try:
         _refuse_unfit(skeleton(spec), loads, free_bytes)
-        if hub and not spec.layers:
+        if _is_of_transformers(spec) and not spec.layers:
             from . import hugging_face
 
             hugging_face.fetch_weights(spec.locator.removeprefix(HF))
@@ -149,18 +181,19 @@ def inspect(spec: ModelSpec, loads: Collection[tuple[int, int]], free_bytes: int
 
 def skeleton(spec: ModelSpec) -> nn.Module:
     """The model on the meta device, so that even a huge one is measured at once."""
-    if spec.locator.startswith(HF):
+    if _is_of_transformers(spec):
         from . import hugging_face
 
         with torch.device("meta"):
             model = hugging_face.from_config(spec.locator.removeprefix(HF), spec.layers)
         return hugging_face.with_float_head(model)  # type: ignore[no-any-return]
-    factory = locators.load(spec.locator)
     try:
         with torch.device("meta"):
-            return _unpack(factory())[0]
+            model, example = _made(spec, weights=False)
     except (RuntimeError, NotImplementedError):  # it reads a tensor's values as it builds
-        return _unpack(factory())[0]
+        model, example = _made(spec, weights=False)
+    _arguments(example)
+    return model
 
 
 def _refuse_unfit(model: nn.Module, loads: Collection[tuple[int, int]], free_bytes: int) -> None:

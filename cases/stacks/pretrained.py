@@ -29,7 +29,7 @@ def _with_our_weights(model: nn.Module) -> nn.Module:
     for name, weight in model.named_parameters(remove_duplicate=False):
         if "embed" in name:
             nn.init.normal_(weight)
-        elif weight.ndim == 2:
+        elif weight.ndim == 2 and not name.endswith("bias"):
             weight.data = models.linear(weight.shape[1], weight.shape[0]).weight.data
         elif weight.ndim == 3:
             experts, outputs, inputs = weight.shape
@@ -45,15 +45,26 @@ def llama(tied: bool) -> models.Blueprint:
     return models.Blueprint("tied_llama" if tied else "llama", build, models.tokens)
 
 
-def _qwen_moe() -> nn.Module:
-    # Every token goes to every expert, so that no rounding can change its route.
-    config = transformers.Qwen3MoeConfig(
-        **_SIZES, head_dim=32, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=64
-    )
-    return _with_our_weights(transformers.Qwen3MoeForCausalLM(config))
+# Every token goes to every expert, so that no rounding can change its route.
+_EXPERTS = {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 4}
 
 
-FUSED_EXPERTS = models.Blueprint("fused_experts", _qwen_moe, models.tokens)
+def qwen_moe(expert_width: int) -> models.Blueprint:
+    def build() -> nn.Module:
+        config = transformers.Qwen3MoeConfig(
+            **_SIZES, **_EXPERTS, moe_intermediate_size=expert_width
+        )
+        return _with_our_weights(transformers.Qwen3MoeForCausalLM(config))
+
+    return models.Blueprint(f"fused_experts_{expert_width}", build, models.tokens)
+
+
+def _gpt_oss() -> nn.Module:
+    config = transformers.GptOssConfig(**_SIZES, **_EXPERTS)
+    return _with_our_weights(transformers.GptOssForCausalLM(config))
+
+
+GPT_OSS = models.Blueprint("gpt_oss", _gpt_oss, models.tokens)
 
 
 def load(
@@ -63,6 +74,8 @@ def load(
     targets = {name.rpartition(".")[2] for name, m in layers if isinstance(m, nn.Linear)}
     if quantize and setup.from_checkpoint:
         model = setup.from_checkpoint(model)
+    elif quantize and setup.recipe.published:
+        model = reload(setup, model, published=True)
     elif quantize and (config := setup.config()) is not None:
         model = reload(setup, model, quantization_config=config)
         if setup.recipe.fused_experts:
@@ -71,7 +84,7 @@ def load(
         model = reload(setup, model).requires_grad_(setup.recipe.trainable)
         # Without the head, which transformers leaves float too.
         setattr(model, model.base_model_prefix, quantize(model.base_model))
-    if quantize and setup.prequantized:
+    if quantize and setup.prequantized and not setup.recipe.published:
         model = reload(setup, model)
     if setup.recipe.trainable:
         return without_dropout(model)

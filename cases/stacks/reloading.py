@@ -1,6 +1,7 @@
 """Takes a transformers model through a checkpoint on disk."""
 
 import tempfile
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,10 +19,18 @@ def placement(setup: Setup) -> dict[str, Any]:
     return {"disable_mmap": True}
 
 
-def reload(setup: Setup, model: Any, **options: Any) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        # Every rank writes a copy for itself, which transformers would leave to rank 0.
-        with mock.patch("torch.distributed.is_initialized", return_value=False):
+def write(setup: Setup, model: Any, folder: str, published: bool = False) -> None:
+    # Every rank writes a copy for itself, which transformers would leave to rank 0.
+    with mock.patch("torch.distributed.is_initialized", return_value=False):
+        if published:
+            setup.adapter.publish(model, setup.recipe, Path(folder))
+        else:
             model.save_pretrained(folder)
+
+
+def reload(setup: Setup, model: Any, published: bool = False, **options: Any) -> Any:
+    """With `published`, the float model is written in the recipe's format."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(setup, model, folder, published)
         options |= placement(setup)
         return type(model).from_pretrained(folder, dtype=setup.float_dtype, **options)

@@ -1,6 +1,7 @@
 """The scenario `shardable`: the same job under `shardable.enable()`, which is what `fix` calls."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from qfsdp_matrix.shardable.core.layer import unprepared
 
 from ..kit.models import block_names
 from ..kit.scenarios import Scenario
-from ..kit.setups import Setup
+from ..kit.setups import Load, Setup
 
 
 def _require_a_layer_to_prepare(model: nn.Module) -> None:
@@ -24,6 +25,12 @@ def _divided_by_dtype(model: nn.Module) -> Any:
     return shardable.wrap_policy(model, map(model.get_submodule, block_names(model)))
 
 
+def _load_under_fix(load: Load, *arguments: Any) -> nn.Module:
+    """It steps into `from_pretrained` for these, so the reference has packed weights too."""
+    with shardable.enable():
+        return load(*arguments)
+
+
 def with_shardable(setup: Setup) -> Setup:
     def adjust_reference(model: nn.Module) -> None:
         shardable.disable_repacking_(model)
@@ -32,6 +39,8 @@ def with_shardable(setup: Setup) -> Setup:
     # Weights are repacked only on such a CPU. On others, `base`'s references serve here too.
     may_repack = torch.cpu.get_capabilities().get("avx512_bf16")
     fixed = replace(setup, adjust_reference=adjust_reference) if may_repack else setup
+    if setup.recipe.published and setup.load:
+        fixed = replace(fixed, load=partial(_load_under_fix, setup.load))
     # The float control goes on, since it is there to show the platform's faults.
     required = (_require_a_layer_to_prepare,) if setup.recipe.quantizes else ()
     fixed = fixed.with_sharding(after_quantizing=(*required, shardable.enable), under_fix=True)

@@ -46,16 +46,12 @@ def _video(generator: torch.Generator, rank: int) -> Tensor:
     return torch.randn(1, _CHANNELS, 2, 8, 8, generator=generator)
 
 
-def taking_one_input(model: nn.Module) -> nn.Module:
-    """The checks give a model one tensor. Its values also serve as the prompt's embedding."""
+def _arguments(video: Tensor) -> Any:
+    """The video's values also serve as the prompt's embedding."""
+    return (video, torch.tensor([500]), video.reshape(1, -1, models.WIDTH)), {}
 
-    def expand(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor, ...]:
-        (video,) = inputs
-        step = torch.tensor([500], device=video.device)
-        return video, step, video.reshape(1, -1, models.WIDTH)
 
-    model.register_forward_pre_hook(expand)
-    return model
+WAN = models.Blueprint("wan", _build, _video, arguments=_arguments)
 
 
 def for_diffusers(config: Any) -> Any:
@@ -77,8 +73,8 @@ def allow_a_cpu() -> None:
 
 
 def _load(setup: Setup, model: Any, quantize: Callable[..., Any] | None, seed: int) -> nn.Module:
-    options = {}
-    if quantize and setup.recipe.quantizes:
+    options, is_its_own = {}, setup.recipe.stack == "diffusers"
+    if quantize and setup.recipe.quantizes and not is_its_own:
         if type(config := setup.config()).__name__ not in ("TorchAoConfig", "BitsAndBytesConfig"):
             raise Unsupported("diffusers has no quantization config for this recipe")
         options["quantization_config"] = for_diffusers(config)
@@ -89,12 +85,14 @@ def _load(setup: Setup, model: Any, quantize: Callable[..., Any] | None, seed: i
         model = type(model).from_pretrained(
             folder, torch_dtype=setup.float_dtype, disable_mmap=True, **options
         )
-    model.to(setup.process.device).requires_grad_(False)
+    model.to(setup.process.device)
+    model = (quantize(model) if quantize and is_its_own else model).requires_grad_(False)
     model.add_adapter(peft.LoraConfig(r=lora.LORA_RANK, target_modules=TARGETS))
     pretrained.draw_adapters(setup, model, seed)
-    return taking_one_input(without_dropout(model))
+    return without_dropout(model)
 
 
 def modify(setup: Setup) -> Setup:
-    wan = models.Blueprint("wan", _build, _video)
-    return replace(setup, model=wan, load=partial(_load, setup))
+    """A user's model stays, and goes through the same calls."""
+    model = setup.model if setup.model.foreign else WAN
+    return replace(setup, model=model, load=partial(_load, setup))

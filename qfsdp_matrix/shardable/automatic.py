@@ -13,6 +13,7 @@ from .core import discovery
 from .core.discovery import Found
 from .core.layer import layers_of, unprepared
 from .export.ranks import Ranks
+from .packed import convert_
 from .prepare import FSDP2_TAKES_BYTES, neighbours_dtype, prepare_layers_
 
 _decided: list[None] = []
@@ -49,6 +50,7 @@ def has_to_decide() -> bool:
 def prepare_(model: nn.Module, sharding: Sharding, has_adapters: bool) -> None:
     told = notice.current()
     told.has_adapters |= has_adapters
+    convert_(model)
     found = [layer for layer in unprepared(model) if _is_to_be_sharded(layer, sharding)]
     if not found:
         told.was_prepared |= bool(layers_of(model))

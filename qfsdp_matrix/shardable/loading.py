@@ -14,6 +14,7 @@ from .core.files import Store
 from .export import ranks, state_dict
 from .integrations import peft
 from .integrations.pretrained import library_of
+from .integrations.transformers import is_spread
 from .offload import Offloader
 from .prepare import prepare_in_
 
@@ -83,11 +84,7 @@ def _check_not_our_bytes(folder: Path) -> None:
 
 
 def _check_one_device(kwargs: dict[str, Any]) -> None:
-    places = kwargs.get("device_map")
-    if isinstance(places, dict):
-        spread = len(set(map(str, places.values()))) > 1 or "disk" in places.values()
-    else:
-        spread = places in ("auto", "balanced", "balanced_low_0", "sequential", "disk", "meta")
+    spread = is_spread(kwargs.get("device_map"))
     if spread or kwargs.get("distributed_config") is not None or kwargs.get("tp_plan") is not None:
         raise ValueError(
             "shardable.from_pretrained leaves it to FSDP to place the model. Leave out "

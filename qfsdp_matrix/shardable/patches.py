@@ -114,6 +114,12 @@ PATCHES = (
         "any transformers: loading reserves GPU memory for the whole model",
     ),
     Patch(
+        "transformers.quantizers.auto",
+        "get_hf_quantizer",
+        "transformers.choose_quantizer",
+        "transformers 5.27: it dequantizes a published checkpoint, or loads it so as not to train",
+    ),
+    Patch(
         "transformers.trainer",
         "Trainer.save_model",
         "transformers.save_model",
@@ -160,6 +166,12 @@ PATCHES = (
         "prepare_model_for_kbit_training",
         "peft.prepare_for_kbit_training",
         "any peft: it casts bytes that are held as 16-bit floats",
+    ),
+    Patch(
+        "peft.tuners.tuners_utils",
+        "BaseTuner._inject_parameters",
+        "peft.inject_parameters",
+        "peft 0.22: it does not find packed experts that are prepared",
     ),
     Patch(
         "peft.tuners.lora.layer",

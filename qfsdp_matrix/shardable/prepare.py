@@ -15,6 +15,7 @@ from .core.files import Store
 from .core.layer import Layer, layers_of, unprepared
 from .core.layout import FLOATS
 from .core.packing import pack
+from .packed import convert_
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -55,6 +56,7 @@ def prepare_in_(
                 f"Preparing {layer.label} for sharding again with other arguments is not "
                 f"supported: its bytes are held as {dtype}. Start from the unprepared model."
             )
+    convert_(model)
     found = unprepared(model)
     for each in found:
         discovery.check(each)

@@ -22,6 +22,8 @@ from torch.utils import _pytree
 unintercepted: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+map_only: Callable[..., Any] = _pytree.tree_map_only
+writes_in_place: Callable[[Any], bool] = operator.attrgetter("_schema.is_mutable")
 # These make a tensor with no data of its own, and one of a class whose constructor is not run.
 make_wrapper, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subclass
 

@@ -6,6 +6,7 @@ import shardable_enable_cases
 import shardable_fsdp_cases
 import shardable_gpu_cases
 import shardable_modelopt_cases
+import shardable_packed_cases
 import shardable_trainer_cases
 
 import on_ranks
@@ -16,6 +17,7 @@ MODULES = (
     shardable_gpu_cases,
     shardable_trainer_cases,
     shardable_enable_cases,
+    shardable_packed_cases,
     shardable_modelopt_cases,
 )
 WORLDS = (3, 2)

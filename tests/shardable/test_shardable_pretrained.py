@@ -142,18 +142,6 @@ def test_experts_that_are_quantized_as_they_load(moe, monkeypatch):
     assert_same(logits(other), logits(loaded))
 
 
-def test_a_model_that_decompresses_itself_is_refused(llama):
-    from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-
-    loaded = load(llama)
-    scheme = QuantizationConfig(config_groups={"FP8_DYNAMIC": ["Linear"]}, ignore=["lm_head"])
-    apply_quantization_config(loaded, scheme)
-    ModelCompressor.from_pretrained_model(loaded).compress_model(loaded)
-    with refused(r"Preparing model.layers.0.self_attn.q_proj .* compressed-tensors decompresses"):
-        shardable.prepare_(loaded)
-
-
 # peft.
 
 

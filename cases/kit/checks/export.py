@@ -49,7 +49,7 @@ def verify(setup: Setup, expected: state_dict.Contents | None, verdict: Verdict)
 
 
 def _through_the_stack(setup: Setup, folder: Path, verdict: Verdict) -> None:
-    if setup.recipe.quantizes and setup.config() is None:
+    if not setup.can_be_saved:
         verdict.untested("the adapter has no quantization_config for transformers to load it by")
         return
     if setup.recipe.fused_experts and not setup.is_float32:

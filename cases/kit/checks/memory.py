@@ -82,7 +82,8 @@ def verify(setup: Setup, expected: Expected, verdict: Verdict) -> None:
         "float_bytes_gathered": floats.gathered,
     }
     # Recipes act on Linear layers. The experts of a mixture are often bare parameters.
-    everywhere = setup.recipe.optimizer_state or setup.recipe.fused_experts
+    recipe = setup.recipe
+    everywhere = recipe.optimizer_state or recipe.fused_experts or recipe.published
     reach = 1.0 if everywhere else whole_float.linear
     if reach < _MOSTLY:
         verdict.metrics["quantizable_fraction"] = round(reach, 3)

@@ -3,16 +3,17 @@
 from torch import nn
 
 from .bitsandbytes import Bitsandbytes, disable_repacking_
-from .compressed_tensors import CompressedTensors
 from .default import Backend
+from .fp8 import Fp8
 from .hqq import Hqq
 from .layerwise_casting import LayerwiseCasting
 from .modelopt import Modelopt
+from .packed_experts import PackedExperts
 from .torchao import Torchao
 
 __all__ = ["INCIDENTAL", "Backend", "disable_repacking_", "is_known", "of"]
 
-_KNOWN = (Bitsandbytes(), CompressedTensors(), Hqq(), Modelopt(), Torchao(), LayerwiseCasting())
+_KNOWN = (Bitsandbytes(), Fp8(), Hqq(), Modelopt(), PackedExperts(), Torchao(), LayerwiseCasting())
 _DEFAULT = Backend()
 
 INCIDENTAL = frozenset(name for backend in (*_KNOWN, _DEFAULT) for name in backend.incidental)

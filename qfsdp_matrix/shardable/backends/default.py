@@ -53,9 +53,7 @@ class Backend:
 
     def float_codes(self, layer: Any) -> list[Tensor]:
         """The parameters of a float dtype that the layer misreads once they are cast."""
-        skips_its_scales = objects.is_a(layer, "transformers", "FP8Linear", "FP8Experts")
-        own = layer.parameters(recurse=False) if skips_its_scales else ()
-        return [p for p in own if p.is_floating_point() and p.itemsize == 1]
+        return []
 
     def count(self, parameter: Tensor) -> int:
         """How many weights the parameter stands for."""

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import patches, torch_private
+from ..backends.packed_experts import DELTAS, is_packed
 from ..core import attributes
 from ..core.layer import layers_of
 from ..export import folder, wrappers
@@ -201,16 +202,43 @@ def _is_carried(wrapper: Any) -> bool:
     return attributes.LINK in vars(base) and name in vars(base)[attributes.LINK][1]
 
 
+def _packed_weights(module: nn.Module) -> dict[str, Any]:
+    """Those of a prepared layer."""
+    _, carried = vars(module).get(attributes.LINK, (None, {}))
+    return {name: weight for name in carried if is_packed(weight := getattr(module, name))}
+
+
+def inject_parameters(original: Callable[..., None], tuner: Any, *args: Any, **kwargs: Any) -> None:
+    """peft looks for `target_parameters` among each module's own, which a prepared layer lacks."""
+
+    def named_parameters(module: nn.Module, **options: Any) -> list[tuple[str, Any]]:
+        return [*nn.Module.named_parameters(module, **options), *_packed_weights(module).items()]
+
+    with contextlib.ExitStack() as stack:
+        for module in filter(_packed_weights, tuner.model.modules()):
+            stack.enter_context(
+                replaced(module, named_parameters=partial(named_parameters, module))
+            )
+        original(tuner, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def activate_on_parameter(
-    original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], wrapper: Any, active_adapters: list[str]
 ) -> Iterator[None]:
     """With two adapted parameters, peft caches one before adapting it, and so ignores its adapter.
 
     And it does not recognize its own step when it comes to remove it, so each call adds another.
     """
-    with original(wrapper, *args, **kwargs):
-        base = wrapper.get_base_layer()
+    base, name = wrapper.get_base_layer(), wrapper.parameter_name
+    if _is_carried(wrapper) and name in _packed_weights(base):
+        # peft would take the weight out of its layer, which it cannot once that is sharded.
+        deltas = [wrapper.get_delta_weight(a) for a in active_adapters if a in wrapper.lora_A]
+        added = {name: sum(deltas)} if deltas else {}
+        with replaced(base, **{DELTAS: vars(base).get(DELTAS, {}) | added}):
+            yield
+        return
+    with original(wrapper, active_adapters):
         if not _is_carried(wrapper) or not hasattr(base, "parametrizations"):
             yield
             return

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import inspect
 import json
+import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import StateDictType
 
+from .. import offload, patches
 from ..export.ranks import Ranks
 from ..export.state_dict import State
 from ..objects import replaced
@@ -134,6 +137,40 @@ def add_metadata(metadata: dict[str, str], more: dict[str, str]) -> None:
 
 def _is_a_quantizers(conversion: Any) -> bool:
     return any(hasattr(step, "hf_quantizer") for step in getattr(conversion, "operations", ()))
+
+
+def choose_quantizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Under `enable` and in our `from_pretrained`, a published checkpoint stays packed."""
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    is_asked = patches.is_enabled() or offload.current() is not None
+    wants_floats = getattr(given["quantization_config"], "dequantize", False)
+    if not is_asked or wants_floats or is_spread(given["device_map"]) or not _can_pack():
+        return original(*args, **kwargs)
+    from ..packed.quantizers import PACKING, needs_packing
+
+    with contextlib.ExitStack() as stack:
+        for library_class in PACKING:  # each would say that it dequantizes the model
+            stack.enter_context(
+                replaced(logging.getLogger(library_class.__module__), disabled=True)
+            )
+        quantizer, *rest = original(*args, **kwargs)
+    if needs_packing(quantizer):
+        quantizer.__class__ = PACKING[type(quantizer)]
+        quantizer.quantization_config.dequantize = False
+    return quantizer, *rest
+
+
+def _can_pack() -> bool:
+    from transformers.quantizers import HfQuantizer
+
+    return hasattr(HfQuantizer, "get_load_operations")
+
+
+def is_spread(device_map: Any) -> bool:
+    """Whether it names anything but one device."""
+    if isinstance(device_map, dict):
+        return len(set(map(str, device_map.values()))) > 1 or "disk" in device_map.values()
+    return device_map in ("auto", "balanced", "balanced_low_0", "sequential", "disk", "meta")
 
 
 def save_model(
