@@ -64,7 +64,8 @@ class Matrix:
         for name, backend in self.backends.items():
             own = (package for recipe in backend.recipes.values() for package in recipe.packages)
             needs[name] = (*backend.packages, *own)
-        needs |= self.suite.packages
+        for name, packages in self.suite.packages.items():  # `diffusers` is both
+            needs[name] = (*needs.get(name, ()), *packages)
         return {k: sorted({Requirement(p).name for p in v}) for k, v in needs.items() if v}
 
     def claims(self) -> dict[str, Claims]:

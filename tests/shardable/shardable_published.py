@@ -23,7 +23,7 @@ _SIZES = {
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 DENSE = ("fp8", "W4A16", "W4A16_ASYM", "W8A8", "FP8_DYNAMIC", "NVFP4A16")
-WITH_EXPERTS = ("mxfp4", "fp8+experts", "W4A16+experts", "FP8_DYNAMIC+experts", "NVFP4A16+experts")
+WITH_EXPERTS = ("mxfp4", "fp8+experts", "W4A16+experts", "FP8_DYNAMIC+experts")
 KINDS = DENSE + WITH_EXPERTS
 
 

@@ -69,6 +69,13 @@ def test_it_is_exact_in_a_wider_dtype_than_the_files_and_under_autocast(root, ki
         assert train(models[0]) == train(models[1])
 
 
+def test_nvfp4_experts_keep_their_global_scales(root):
+    """transformers' own dequantizing drops those, so this compares with another format."""
+    paths = (publish(root, f"{kind}+experts") for kind in ("NVFP4A16", "FP8_DYNAMIC"))
+    coarse, fine = (under_fix(path).model.layers[0].mlp.experts.gate_up_proj for path in paths)
+    assert (coarse - fine).float().norm() < 0.12 * fine.float().norm()
+
+
 @pytest.mark.parametrize("kind", ["W4A16", "mxfp4", "fp8+experts"])
 def test_no_decoded_weight_is_kept_for_the_backward(root, kind):
     def largest_saved(model):

@@ -21,8 +21,8 @@ class Backend:
     These three are transformers' and accelerate's.
     """
 
-    carries_bias = False
-    """Whether the bias is quantized too."""
+    biases: tuple[str, ...] = ("bias",)
+    """The float parameters that stay out of the bytes, so that FSDP casts them as any other."""
 
     needs_a_quantizer = True
     """Whether `from_pretrained` can load the layer only by a `quantization_config`."""

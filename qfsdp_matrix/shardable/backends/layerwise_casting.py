@@ -22,7 +22,7 @@ def _cast(layer: Any, dtype: torch.dtype) -> dict[str, Tensor]:
 
 
 class LayerwiseCasting(Backend):
-    carries_bias = True
+    biases = ()
     needs_a_quantizer = False
 
     def claims(self, layer: Any) -> bool:

@@ -17,6 +17,8 @@ def is_packed(weight: Any) -> bool:
 
 
 class PackedExperts(Backend):
+    biases = ("gate_up_proj_bias", "down_proj_bias")
+
     def claims(self, layer: Any) -> bool:
         return any(is_packed(p) and p.ndim == 3 for p in layer.parameters(recurse=False))
 

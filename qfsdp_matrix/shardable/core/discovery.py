@@ -42,14 +42,14 @@ class Found:
     def values(self) -> dict[Slot, Any]:
         """Everything that is to be carried: all but the bias and what is trained."""
         found = {}
-        carries_bias = backends.of(self.parts[""]).carries_bias
+        biases = backends.of(self.parts[""]).biases
         for path, part in sorted(self.parts.items()):
             if not path and _quantized_chains(part) and not _holds_codes(part):
                 continue  # its own tensors are ordinary floats, which may yet get adapters
             for (name, table), value in sorted(_held(part).items(), key=lambda item: item[0][0]):
                 trained = any(tensor.requires_grad for tensor in objects.tensors(value))
                 slot = Slot(path, name, table)
-                is_left = (name, table) == ("bias", PARAMETERS) and not carries_bias
+                is_left = table == PARAMETERS and name in biases
                 wanted = slot in self.only if self.only else not is_left
                 if wanted and not trained:
                     found[slot] = value

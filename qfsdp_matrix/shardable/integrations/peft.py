@@ -208,7 +208,7 @@ def _packed_weights(module: nn.Module) -> dict[str, Any]:
     return {name: weight for name in carried if is_packed(weight := getattr(module, name))}
 
 
-def inject_parameters(original: Callable[..., None], tuner: Any, *args: Any, **kwargs: Any) -> None:
+def inject_parameters(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
     """peft looks for `target_parameters` among each module's own, which a prepared layer lacks."""
 
     def named_parameters(module: nn.Module, **options: Any) -> list[tuple[str, Any]]:
@@ -219,7 +219,7 @@ def inject_parameters(original: Callable[..., None], tuner: Any, *args: Any, **k
             stack.enter_context(
                 replaced(module, named_parameters=partial(named_parameters, module))
             )
-        original(tuner, *args, **kwargs)
+        return original(tuner, *args, **kwargs)
 
 
 @contextlib.contextmanager
