@@ -22,7 +22,7 @@ PINS = (ROOT / "constraints.txt").read_text().splitlines()
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
 WITH_TRANSFORMERS = ".[torchao,bitsandbytes,modelopt,accelerate]"
 EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,compressed-tensors,diffusers]"
-BENCHMARKS = ("audit", "fix", "launchers", "native", "shardable", "shardable_loading")
+BENCHMARKS = ("audit", "fix", "launchers", "native", "packed", "shardable", "shardable_loading")
 SWEPT = ("torchao", "bitsandbytes", "modelopt")
 # torch, then each of SWEPT. The pinned stack is reports/baseline.json.
 STACKS = {
@@ -203,8 +203,9 @@ def pins(session: nox.Session, name: str) -> None:
 
 @nox.session
 def examples(session: nox.Session) -> None:
-    """Fine-tune SmolLM2 with `shardable`, through TRL and by hand."""
-    install(session, ".[bitsandbytes,trl]")
+    """Fine-tune SmolLM2 with `shardable`, from W4A16, through TRL and by hand."""
+    install(session, ".[bitsandbytes,compressed-tensors,trl]")
+    python(session, "examples/w4a16_lora.py")
     python(session, "examples/shardable_sft.py")
     python(session, "examples/shardable_lora.py")
 
@@ -230,7 +231,7 @@ def report(session: nox.Session) -> None:
 @nox.parametrize("name", [nox.param(name, id=name) for name in BENCHMARKS])
 def benchmark(session: nox.Session, name: str) -> None:
     """Ratios within one run. It fails on a missed target."""
-    install(session, WITH_TRANSFORMERS)
+    install(session, ".[torchao,bitsandbytes,modelopt,compressed-tensors]")
     python(session, f"benchmarks/{name}.py", *session.posargs)
 
 

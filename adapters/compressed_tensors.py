@@ -45,13 +45,15 @@ def _linear(weight: torch.Tensor) -> nn.Linear:
     return layer
 
 
-def write(model: Any, preset: Any, folder: Path) -> None:
+def write(model: Any, preset: Any, folder: Path, group_size: int | None = None) -> None:
     """`preset` is the name of one of the library's schemes, and quantizes all but the head."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
     _unfuse_experts(model)
     config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    if group_size:
+        config.config_groups[preset].weights.group_size = group_size
     apply_quantization_config(model, config, show_progress=False)
     for layer in model.modules():
         if hasattr(layer, "quantization_scheme"):

@@ -49,7 +49,7 @@ def _awq(weight: Tensor) -> dict[str, Tensor]:
 
 class _Published(BuiltIn):
     packages: tuple[str, ...] = ("gptqmodel", "optimum", "transformers", "accelerate")
-    modules = ("gptqmodel",)
+    # No `modules`: importing it starts threads, and a rank that was forked after that would hang.
     on_request = True
     recipes = (
         Recipe("int4", dtype="float16", weight="packed", published=True, stack="transformers"),

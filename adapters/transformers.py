@@ -87,8 +87,9 @@ def to_mxfp4(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     values = weight.float().mT.unflatten(-1, (-1, 32))
     largest = values.abs().amax(-1, keepdim=True).clamp(min=2**-100)
     exponents = (largest / max(FP4_VALUES)).log2().ceil()
-    distances = (values / exponents.exp2())[..., None] - values.new_tensor(FP4_VALUES)
-    codes = distances.abs().argmin(-1).byte()
+    scaled, levels = values / exponents.exp2(), values.new_tensor(FP4_VALUES[:8])
+    nearest = torch.bucketize(scaled.abs().contiguous(), (levels[1:] + levels[:-1]) / 2)
+    codes = (nearest + 8 * (scaled < 0)).byte()
     return codes[..., 0::2] | codes[..., 1::2] << 4, (exponents[..., 0] + 127).byte()
 
 

@@ -1,5 +1,6 @@
 """The scenario `accelerate`: `Accelerator.prepare` shards the model, and its own calls drive it."""
 
+import importlib.util
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -194,6 +195,9 @@ def cast_buffers_as_fsdp1_does(setup: Setup, model: nn.Module) -> None:
 
 def modify(asked: Setup, prepare: Prepare = _prepare) -> Setup:
     """`asked` has the scenarios that accelerate carries out in its own way."""
+    if importlib.util.find_spec("gptqmodel"):
+        # peft would do so in the middle of `memory`, which would count that library's tables.
+        importlib.import_module("gptqmodel.nn_modules.qlinear")
     setup = replace(asked, load=partial(_load_as_launched, asked)).with_sharding(rank0_load=False)
     if asked.recipe.architecture == "gpt_oss" and not asked.model.foreign:
         setup = replace(setup, model=pretrained.GPT_OSS)
@@ -201,7 +205,9 @@ def modify(asked: Setup, prepare: Prepare = _prepare) -> Setup:
         # A published format's blocks and groups are 128 wide.
         setup = replace(setup, model=pretrained.qwen_moe(128 if asked.recipe.published else 64))
     elif asked.model in (models.BASE, models.TIED):
-        setup = replace(setup, model=pretrained.llama(asked.model is models.TIED))
+        # Wider for a checkpoint, so that `memory` sees 4-bit buffers beside the float embeddings.
+        hidden = models.HIDDEN * (4 if asked.recipe.stack else 1)
+        setup = replace(setup, model=pretrained.llama(asked.model is models.TIED, hidden))
     if asked.param_dtype:
         setup = replace(setup, adjust_reference=partial(_autocast, asked))
     if not asked.sharding.fsdp:

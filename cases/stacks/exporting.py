@@ -49,7 +49,8 @@ class PretrainedDriver(Driver):
         state = {
             key.removeprefix("base_model.model.").replace(".base_layer", ""): value
             for key, value in self.gathered(model).items()
-            if ".lora_" not in key
+            # peft has a GPTQ or AWQ layer under a second name too.
+            if ".lora_" not in key and ".quant_linear_module." not in key
         }
         is_main = dist.get_rank() == 0
         model.get_base_model().save_pretrained(folder, is_main_process=is_main, state_dict=state)
@@ -62,6 +63,6 @@ class PretrainedDriver(Driver):
             options["quantization_config"] = AutoQuantizationConfig.from_dict(saved)
         model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **options)
         if not (setup.recipe.trainable or _is_saved_merged(setup)):
-            adapters, upcast = folder / _ADAPTERS, setup.recipe.published
+            adapters, upcast = folder / _ADAPTERS, setup.upcasts_adapters
             model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=upcast)
         return without_dropout(model)

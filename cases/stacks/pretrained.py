@@ -37,12 +37,13 @@ def _with_our_weights(model: nn.Module) -> nn.Module:
     return model
 
 
-def llama(tied: bool) -> models.Blueprint:
+def llama(tied: bool, hidden: int = models.HIDDEN) -> models.Blueprint:
     def build() -> nn.Module:
-        config = transformers.LlamaConfig(**_SIZES, tie_word_embeddings=tied)
+        sizes = _SIZES | {"intermediate_size": hidden}
+        config = transformers.LlamaConfig(**sizes, tie_word_embeddings=tied)
         return _with_our_weights(transformers.LlamaForCausalLM(config))
 
-    return models.Blueprint("tied_llama" if tied else "llama", build, models.tokens)
+    return models.Blueprint(f"llama_{hidden}_{tied}", build, models.tokens)
 
 
 # Every token goes to every expert, so that no rounding can change its route.
@@ -91,8 +92,7 @@ def load(
     adapters = peft.LoraConfig(
         r=lora.LORA_RANK, target_modules=sorted(targets), use_dora=setup.dora
     )
-    # Otherwise peft would give the adapters of a float8 weight that dtype.
-    upcast = setup.recipe.published
+    upcast = setup.upcasts_adapters
     adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=upcast)
     draw_adapters(setup, adapted, seed)
     return without_dropout(adapted)

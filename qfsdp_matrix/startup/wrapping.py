@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from .after_import import after_import
@@ -53,10 +53,11 @@ def _replace(
 
 def _rebind(original: object, wrapped: object) -> None:
     """In its own module, and in each that has imported it by name already."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Not `vars`, which would have a lazy module import itself.
-            names = ModuleType.__getattribute__(module, "__dict__")
-            names.update(
-                {name: wrapped for name, value in names.copy().items() if value is original}
-            )
+    # Not `vars`, which would have a lazy module import itself.
+    modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
+    tables = [ModuleType.__getattribute__(module, "__dict__") for module in modules]
+    # In a process that multiprocessing has spawned, the script's functions have other globals.
+    script = getattr(sys.modules.get("__mp_main__"), "__dict__", {}).values()
+    tables += [each.__globals__ for each in script if type(each) is FunctionType]
+    for names in tables:
+        names.update({name: wrapped for name, value in names.copy().items() if value is original})

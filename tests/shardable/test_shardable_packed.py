@@ -114,6 +114,8 @@ def test_what_would_change_a_packed_weight_raises(root):
     model = adapted(under_fix(publish(root, "W4A16")))
     with pytest.raises(NotImplementedError, match="merge=True"):
         model.merge_and_unload()
+    with pytest.raises(NotImplementedError, match="prepare_"):
+        model.model.model.layers[0].mlp.up_proj.weight.chunk(2)
     with pytest.raises(NotImplementedError, match="Training a packed weight"):
         train(model.requires_grad_(True))
 

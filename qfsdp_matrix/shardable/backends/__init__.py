@@ -5,6 +5,7 @@ from torch import nn
 from .bitsandbytes import Bitsandbytes, disable_repacking_
 from .default import Backend
 from .fp8 import Fp8
+from .gguf import Gguf
 from .hqq import Hqq
 from .layerwise_casting import LayerwiseCasting
 from .modelopt import Modelopt
@@ -13,7 +14,16 @@ from .torchao import Torchao
 
 __all__ = ["INCIDENTAL", "Backend", "disable_repacking_", "is_known", "of"]
 
-_KNOWN = (Bitsandbytes(), Fp8(), Hqq(), Modelopt(), PackedExperts(), Torchao(), LayerwiseCasting())
+_KNOWN = (
+    Bitsandbytes(),
+    Fp8(),
+    Gguf(),
+    Hqq(),
+    Modelopt(),
+    PackedExperts(),
+    Torchao(),
+    LayerwiseCasting(),
+)
 _DEFAULT = Backend()
 
 INCIDENTAL = frozenset(name for backend in (*_KNOWN, _DEFAULT) for name in backend.incidental)

@@ -125,6 +125,9 @@ def in_library_format(model: nn.Module, state: Mapping[str, Any]) -> State:
     packed = {key for key in given if _PACKED in f".{key}"}
     if not any(ADAPTED in key for key in packed):  # as peft names the base model's entries
         layers = {prefix.replace(ADAPTED, "."): layer for prefix, layer in layers.items()}
+    named = {layer for prefix, layer in layers.items() if _key(prefix, layer) in packed}
+    # One name is enough for a layer that has two, as peft gives a GPTQ layer.
+    layers = {p: each for p, each in layers.items() if each not in named or _key(p, each) in packed}
     _check_keys(packed, {_key(prefix, layer) for prefix, layer in layers.items()})
     return _export(_Gathered(given, layers))
 

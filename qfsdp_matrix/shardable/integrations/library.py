@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..core.layer import Layer
 from ..export.state_dict import State
-from ..objects import replaced
+from ..objects import is_a, replaced
 from . import peft
 
 
@@ -79,6 +79,8 @@ class Library(ABC):
         can_save = quantizer.is_serializable  # a property in diffusers
         if not (can_save() if callable(can_save) else can_save):
             refuse(first.label, f"cannot save what its {type(quantizer).__name__} makes")
+        if is_a(quantizer, "transformers", "GptqHfQuantizer"):
+            refuse(first.label, "has shifted its zero points on loading, and would do so again")
         expected = dict(self.skeleton(model, quantized=True).named_modules(remove_duplicate=False))
         for path, module in peft.base_modules(model):
             theirs = type(expected.get(path)).__name__

@@ -19,7 +19,7 @@ from ..core.layer import layers_of
 from ..export import folder, wrappers
 from ..objects import is_a, replaced
 from ..prepare import neighbours_dtype, store_as_
-from ..torch_private import MODULES
+from ..torch_private import MODULES, PARAMETERS
 
 
 def outer_model(model: nn.Module) -> Any:
@@ -203,9 +203,10 @@ def _is_carried(wrapper: Any) -> bool:
 
 
 def _packed_weights(module: nn.Module) -> dict[str, Any]:
-    """Those of a prepared layer."""
+    """Those of a prepared layer, in the module's order, by which peft names their adapters."""
     _, carried = vars(module).get(attributes.LINK, (None, {}))
-    return {name: weight for name in carried if is_packed(weight := getattr(module, name))}
+    names = [name for name in vars(module)[PARAMETERS] if name in carried]
+    return {name: weight for name in names if is_packed(weight := getattr(module, name))}
 
 
 def inject_parameters(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from .library import Library
 from .transformers import Transformers
 
 _LIBRARIES = (Transformers(), Diffusers())
+_SECOND_NAME = ".quant_linear_module."  # peft's, for the base layer of GPTQ and AWQ
 
 
 def library_of(cls: type) -> Library | None:
@@ -60,7 +61,8 @@ def _check_covers(model: nn.Module, state: State) -> None:
     """The library writes any state dict, and on loading fills the gaps with random numbers."""
     modules = {layer.module: layer for layer in layers_of(model)}
     prefixes = {key[: i + 1] for key in state for i, letter in enumerate(key) if letter == "."}
-    for prefix, module in wrappers.modules_by_prefix(model).items():
+    named = wrappers.modules_by_prefix(model).items()
+    for prefix, module in (pair for pair in named if _SECOND_NAME not in pair[0]):
         loaded_as = prefix.replace(state_dict.ADAPTED, ".")
         is_misnamed = prefix != loaded_as and prefix in prefixes
         if module in modules and (loaded_as not in prefixes or is_misnamed):

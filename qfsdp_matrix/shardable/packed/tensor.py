@@ -87,6 +87,10 @@ class Packed(Tensor):
                 "Changing a packed weight is not supported. To merge adapters, use "
                 "shardable.save_pretrained(model, folder, merge=True)."
             )
+        if func is aten.split.Tensor:  # as FSDP2 does, which would then hold the decoded weight
+            raise NotImplementedError(
+                "Splitting a packed weight is not supported. Call shardable.prepare_ first."
+            )
         args, kwargs = torch_private.map_only(Packed, Packed.dequantize, (args, kwargs))
         return func(*args, **kwargs)
 
