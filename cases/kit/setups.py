@@ -172,11 +172,6 @@ class Setup:
         """Whether transformers has a format for the model."""
         return self.recipe.published or not self.recipe.quantizes or self.config() is not None
 
-    @property
-    def upcasts_adapters(self) -> bool:
-        """peft would otherwise give the adapters of a float8 weight that dtype."""
-        return self.recipe.published and self.float_dtype == torch.float32
-
     def optimizer(self, kind: str) -> Any:
         if self.torch_optimizers:
             return getattr(torch.optim, kind)

@@ -128,7 +128,7 @@ def _load(steps: Steps) -> list[str]:
             targets = '["q_proj", "k_proj", "v_proj", "o_proj"]'
         dora = ", use_dora=True" if setup.dora else ""
         lines.append(f"adapters = peft.LoraConfig(target_modules={targets}{dora})")
-        option = "" if setup.upcasts_adapters else ", autocast_adapter_dtype=False"
+        option = "" if steps.recipe.published else ", autocast_adapter_dtype=False"
         lines.append(f"model = peft.get_peft_model(model, adapters{option})")
     return [*lines, "model.train()", *_before_sharding(steps)]
 

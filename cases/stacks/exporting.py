@@ -63,6 +63,11 @@ class PretrainedDriver(Driver):
             options["quantization_config"] = AutoQuantizationConfig.from_dict(saved)
         model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **options)
         if not (setup.recipe.trainable or _is_saved_merged(setup)):
-            adapters, upcast = folder / _ADAPTERS, setup.upcasts_adapters
-            model = peft.PeftModel.from_pretrained(model, adapters, autocast_adapter_dtype=upcast)
+            # Trainable again, since a library may take another kernel if nothing trains.
+            model = peft.PeftModel.from_pretrained(
+                model,
+                folder / _ADAPTERS,
+                is_trainable=True,
+                autocast_adapter_dtype=setup.recipe.published,
+            )
         return without_dropout(model)

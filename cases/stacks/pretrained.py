@@ -92,7 +92,8 @@ def load(
     adapters = peft.LoraConfig(
         r=lora.LORA_RANK, target_modules=sorted(targets), use_dora=setup.dora
     )
-    upcast = setup.upcasts_adapters
+    # Otherwise peft would give the adapters of a float8 weight that dtype.
+    upcast = setup.recipe.published
     adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=upcast)
     draw_adapters(setup, adapted, seed)
     return without_dropout(adapted)
@@ -103,4 +104,5 @@ def draw_adapters(setup: Setup, adapted: nn.Module, seed: int) -> None:
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad and "magnitude" not in name:
             # Not the customary zeros, which would make half of the gradients zero in any case.
-            parameter.data = setup.rounded(torch.randn(parameter.shape) * 0.05).to(parameter.device)
+            drawn = setup.rounded(torch.randn(parameter.shape) * 0.05).to(parameter.device)
+            parameter.data = drawn.float() if setup.recipe.published else drawn

@@ -10,15 +10,27 @@ from .tensor import Stored, fold_, one_expert_at_a_time_
 
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 _BLOCK = 32  # weights that share a scale, two to a byte
+_CODE_OF_ONE, _SCALE_OF_ONE = 2, 127
 
 
 def _decode(stored: Stored) -> Tensor:
+    """The library's function is slow, so it decodes each possible byte once, to be looked up."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    blocks, scales = stored["weight_blocks"][None], stored["weight_scales"][None]
-    # Each value is exact in any float dtype that has the range.
-    values: Tensor = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    return values[0]
+    blocks, scales = stored["weight_blocks"], stored["weight_scales"]
+    every_byte = torch.arange(256, dtype=torch.uint8, device=blocks.device).view(1, 1, 256)
+
+    def decoded(codes: Tensor, exponents: Tensor) -> Tensor:
+        both: Tensor = convert_moe_packed_tensors(codes[..., None], exponents, dtype=torch.float32)
+        return both.view(256, 2)
+
+    pairs = decoded(every_byte, torch.full_like(every_byte, _SCALE_OF_ONE))
+    factors = decoded(torch.full_like(every_byte, _CODE_OF_ONE), every_byte)[:, 0]
+    # The float weight has its inputs along the rows, and bytes are quicker to transpose.
+    codes = blocks.permute(1, 2, 0).contiguous().int()
+    low, high = (half.index_select(0, codes.flatten()).view(codes.shape) for half in pairs.T)
+    values = torch.stack([low, high], dim=2).mul_(factors[scales.T.int()][:, None, None])
+    return values.flatten(0, 2)
 
 
 def expect_(experts: Any) -> None:
