@@ -11,6 +11,11 @@ from .scenarios import SCENARIOS
 from .stacks import accelerate_scenario
 
 _DEFAULT = ("base", "shardable")
+# In their place, for a recipe that only one library loads.
+_THROUGH = {
+    "transformers": ("trainer", "shardable+trainer"),
+    "diffusers": ("diffusers", "diffusers+shardable"),
+}
 # From the libraries' own tests. `full` runs them for one recipe of each kind.
 _OF_THE_LIBRARIES = ("ignored", "no_reshard", "sub_mesh")
 _NOT_FOR_EACH = (
@@ -132,6 +137,8 @@ def _in_a_pull_request(name: str, recipe: Recipe) -> dict[str, list[Choice]]:
     checks = _FOR_OPTIMIZERS if recipe.optimizer_state else _FOR_WEIGHTS
     usual = [("fsdp2", "before", check) for check in checks]
     elsewhere = checks if recipe.optimizer_state else _ELSEWHERE
+    if recipe.stack:
+        return dict.fromkeys(_THROUGH[recipe.stack], usual)
     if recipe.embeddings:
         return {"transformer": [(fsdp, "before", "forward") for fsdp in GENERATIONS]}
     others = [
@@ -151,13 +158,14 @@ def scenarios_of(profile: str, backend: str, recipe: Recipe) -> dict[str, list[C
         return dict.fromkeys((*_EACH, *_ADDED, "inductor"), _all_but())
     if _among(name, _ONLY_OPS):
         return {}
+    usual = _THROUGH.get(recipe.stack or "", _DEFAULT)
     if profile == "quick":
         skipped = () if name == _WHOLE_IN_QUICK else _SLOWER_CHECKS
-        return {} if name == _NOT_QUICK else dict.fromkeys(_DEFAULT, _all_but(*skipped))
+        return {} if name == _NOT_QUICK else dict.fromkeys(usual, _all_but(*skipped))
     if profile == "pr":
         return _in_a_pull_request(name, recipe)
     if profile != "full":
-        return dict.fromkeys(_DEFAULT if profile == "default" else _DEFAULT[:1], _all_but())
+        return dict.fromkeys(usual if profile == "default" else usual[:1], _all_but())
     left_out = _LONG_CHECKS if _among(name, _VARIANTS) else ()
     each = _DEFAULT if _among(name, _NARROW) else _EACH
     added = (scenario for scenario, recipes in _ADDED.items() if _among(name, recipes))

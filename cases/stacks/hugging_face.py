@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.quantizers import AutoQuantizationConfig
 
 from qfsdp_matrix.suite import UsageError
 
@@ -107,6 +108,10 @@ def as_saved(name: str, dtype: torch.dtype = torch.float32, **options: Any) -> A
 
 def _dequantized(name: str) -> nn.Module:
     """A float model that computes as the checkpoint does: each Linear is read through its calls."""
+    config = AutoQuantizationConfig.from_dict(saved_quantization(name))
+    if hasattr(config, "dequantize"):  # then its library does that
+        config.dequantize = True
+        return as_saved(name, quantization_config=config).float()  # type: ignore[no-any-return]
     saved, model = as_saved(name), from_config(name, None)
     theirs = dict(saved.named_parameters(remove_duplicate=False)) | dict(saved.named_buffers())
     with torch.no_grad():

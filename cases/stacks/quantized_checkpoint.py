@@ -14,12 +14,27 @@ from ..kit.setups import Setup
 from . import hugging_face, reloading
 
 
+def _with_other_weights(model: nn.Module) -> nn.Module:
+    """For a format that cannot be made again with the checkpoint's own settings."""
+    for tensor in {value.data_ptr(): value for value in model.state_dict().values()}.values():
+        if tensor.ndim > 1:
+            movable = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+            movable.copy_(movable.roll(1, 0))
+        elif tensor.is_floating_point():
+            tensor.mul_(0.75)
+    return model
+
+
 def modify(setup: Setup, spec: ModelSpec, name: str) -> Setup:
     def quantized(model: nn.Module) -> Any:
-        if spec.layers or hasattr(model, "disturbed"):  # other weights, in the same format
+        is_other = hasattr(model, "disturbed")
+        if spec.layers and setup.recipe.published:
+            return reloading.reload(setup, model, published=True)
+        if spec.layers or (is_other and not setup.recipe.published):
             config = AutoQuantizationConfig.from_dict(dict(spec.quantization or {}))
             return reloading.reload(setup, model, quantization_config=config)
-        return hugging_face.as_saved(name, setup.float_dtype, **reloading.placement(setup))
+        saved = hugging_face.as_saved(name, setup.float_dtype, **reloading.placement(setup))
+        return _with_other_weights(saved) if is_other else saved
 
     def load(model: Any, quantize: Any, seed: int) -> nn.Module:
         model = quantized(model) if quantize and setup.recipe.quantizes else model
