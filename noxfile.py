@@ -215,7 +215,7 @@ def docs(session: nox.Session) -> None:
     """Write the tables of docs/findings.md from the notes and the recorded runs."""
     install(session, ".")
     runs = sorted(Path("reports").rglob("*.json"))
-    python(session, "-m", "qfsdp_matrix.report.exports.known_faults", "docs/findings.md", *runs)
+    python(session, "tests/known_faults.py", "docs/findings.md", *runs)
 
 
 @nox.session

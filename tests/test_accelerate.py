@@ -36,6 +36,13 @@ FURTHER = {
     "transformers/fp8/fsdp2/before/mixed_bf16+trainer/w2/forward": "wrong",
     "transformers/fp8/fsdp2/before/mixed_bf16+shardable+trainer/w2/export": "pass",
     f"{EXPERTS}/w2/export": "pass",
+    "compressed_tensors/w4a16/fsdp2/before/trainer/w2/forward": "error",
+    "compressed_tensors/w8a8/fsdp1/before/shardable+trainer/w2/export": "pass",
+    "compressed_tensors/w4a16/fsdp2/before/fused_experts+shardable+trainer/w2/memory": "pass",
+    "transformers/mxfp4/fsdp2/before/trainer/w2/memory": "wrong",
+    "transformers/mxfp4/fsdp2/before/mixed_bf16+shardable+trainer/w2/backward": "pass",
+    "diffusers/gguf_q8_0/fsdp2/before/diffusers+shardable/w2/forward": "pass",
+    "diffusers/layerwise_fp8/fsdp2/before/diffusers/w2/resume": "wrong",
     "control/float_lora/fsdp1/before/accelerate+dora/w2/forward": "error",
 }
 
@@ -64,11 +71,50 @@ def test_the_outcomes_of_further_scenarios_and_checks(tmp_path):
     assert cells[f"{EXPERTS}/w2/forward"].metrics["quantized_fraction"] > 0.8  # 0.33 without them
 
 
+EXPORTERS = """
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from qfsdp_adapters.control import Control
+
+
+class Whole(Control):
+    name, gather = "whole", "full_tensor"
+
+    def exporter(self, recipe):
+        def export(model, folder):
+            weight = model.lm_head.weight.detach()
+            if dist.is_initialized():
+                weight = getattr(weight, self.gather)()
+            if not dist.is_initialized() or dist.get_rank() == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                save_file({"head": weight.contiguous()}, folder / "model.safetensors")
+
+        return export
+
+
+class Shard(Whole):
+    name, gather = "shard", "to_local"
+"""
+
+
+@pytest.mark.slow
+def test_a_librarys_own_export_of_one_shard_is_wrong(tmp_path):
+    (file := tmp_path / "exporters.py").write_text(EXPORTERS)
+    cell = "{}/float/fsdp2/before/accelerate/w2/export".format
+    adapters = "--adapter", f"{file}:Whole", "--adapter", f"{file}:Shard"
+    cells = run(tmp_path / "out", cell("whole"), cell("shard"), *adapters)
+    assert statuses(cells) == {cell("whole"): "pass", cell("shard"): "wrong"}
+    assert "[128, 128], not" in cells[cell("shard")].message
+
+
 def test_the_versions_and_the_workaround_are_recorded(out):
     results = files.load(out)
     assert {"transformers", "peft", "accelerate"} <= results.environment.packages.keys()
     for cell in results.cells:
-        assert ("workaround" in cell.metrics) == bool(framework(cell.case.scenarios))
+        assert ("workaround" in cell.metrics) == bool(
+            framework(cell.case.scenarios) or "diffusers" in cell.case.scenarios
+        )
 
 
 def test_two_float_dtypes_are_torchs_fault_and_have_a_cure(out, cli):

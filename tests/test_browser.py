@@ -75,10 +75,6 @@ def site(loaded):
     return loaded
 
 
-def square(page, setup):
-    return page.locator(f'a.square[href^="#{setup}?"]')
-
-
 def copied(page, button):
     page.get_by_role("button", name=button).click()
     expect(page.locator("p", has=page.get_by_role("button", name=button))).to_contain_text("Copied")
@@ -120,7 +116,7 @@ def test_what_was_not_run_together_keeps_its_red_and_has_no_green(site):
     )
     expect(site.locator(".marks td:not(.fix) .pass")).to_have_count(0)
     expect(site.locator(".why").first).to_contain_text("Not run like this")
-    for typed in ("GPTQ LoRA", "bake bread", "gpt-oss-20b FSDP2"):
+    for typed in ("AQLM LoRA", "bake bread", "Unsloth FSDP2"):
         site.get_by_label("Search").fill(typed)
         expect(site.locator("#verdict")).to_contain_text("no verdict")
         expect(site.locator(".rows")).to_have_count(0)
@@ -199,12 +195,11 @@ def test_a_bug_report_has_its_findings_script_and_the_command_for_its_own_cell(s
     assert f"pip install .\nqfsdp-matrix run {LOST} --device cpu" in text
 
 
-def test_from_the_matrix_to_a_bug_report(site):
-    go(site, "matrix")
+def test_from_the_table_to_a_bug_report(site):
+    go(site, "?q=load_in_4bit nf4 FSDP2 plain torch")
     expect(site.locator("#device")).to_have_text("CPU only")
-    expect(square(site, NF4)).to_contain_text("trains works")
-    expect(square(site, NF4)).to_contain_text("saves wrong")
-    square(site, NF4).click()
+    site.locator("tbody", has_text=re.compile("with nf4FSDP2")).locator("summary").click()
+    site.get_by_role("link", name="Every scenario and check").click()
     site.locator(f'table a[href^="#{LOST}?"]').click()
     expect(site.locator("main")).to_contain_text("Tolerance")
     assert copied(site, "Copy the command") == f"qfsdp-matrix run {LOST} --device cpu"
@@ -223,12 +218,12 @@ def test_from_the_matrix_to_a_bug_report(site):
 
 
 def test_no_silent_fault_hides_behind_a_green(site):
-    go(site, "matrix")
-    own = square(site, "bitsandbytes/nf4_bf16_storage/fsdp1/before")
-    for text in ("trains works", "worse with some options"):
-        expect(own).to_contain_text(text)
-    on_gpus = square(site, "bitsandbytes/nf4_bf16_storage/fsdp2/before")
-    expect(on_gpus).to_contain_text("trains wrong numbers")
+    go(site, "?q=nf4 bf16 storage plain torch")
+    own = site.locator("tbody", has_text="with nf4 and bfloat16 storage")
+    trains = own.locator('td[data-column="Trains"]')
+    expect(trains).to_have_text([re.compile("wrong numbers"), re.compile("works")])
+    own.locator("summary").last.click()
+    expect(own).to_contain_text(re.compile("Wrong .* with "))
 
 
 def test_search_finds_cells_and_lives_in_the_address(page, url):
@@ -252,22 +247,17 @@ def test_a_filter_leaves_only_what_was_asked_for(page, tmp_path):
     cells |= whole_case("a/int8/fsdp2/before/moe/w2", forward="crash")
     cells |= whole_case("b/int8/fsdp2/before/base/w2", forward="crash")
     address = report(tmp_path, made_up(tmp_path / "r.json", cells))
-    page.goto(f"{address}#matrix?status=crash")
-    expect(page.locator("a.square .status")).to_have_text(
-        [re.compile("in moe"), re.compile("in base")]
-    )
-    page.get_by_label("Scenario").select_option(label="plain torch")
-    expect(page.locator("a.square")).to_have_count(1)
-    expect(page.locator("main")).to_contain_text("Also in other scenarios: a mixture of experts")
-    page.goto(f"{address}#matrix?backend=a")
-    expect(page.locator("a.square")).to_have_count(2)
+    page.goto(f"{address}#findings?status=crash")
+    expect(page.locator("article")).to_have_count(2)
+    page.get_by_label("Library").select_option("a")
+    expect(page.locator("article")).to_have_text([re.compile("a/int8/fsdp2/before/moe")])
 
 
 def test_another_run_shows_its_cells_and_says_what_it_lacks(site):
-    go(site, "matrix?scenario=moe")
+    go(site, "?q=native int8 hsdp")
     pick_run(site, "GPU")
-    expect(site.locator("main")).to_contain_text("did not try it with a mixture of experts")
-    expect(square(site, "native/int8/fsdp2/before")).to_contain_text("works")
+    expect(site.locator("#verdict")).to_contain_text("Not tested")
+    expect(site.locator(".marks .pass")).to_have_count(0)
     site.get_by_role("link", name="Findings").click()
     expect(site.get_by_role("status")).to_contain_text("of control, native")
     expect(site.get_by_role("status")).to_contain_text(re.compile("Not run: bitsandbytes.*torchao"))
@@ -333,12 +323,12 @@ def test_views_are_accessible_and_fit_the_screen(site, scheme, width):
     site.set_viewport_size({"width": width, "height": 568})
     go(site, "?q=qlora fsdp2 cpu offload")
     expect(site.locator("#verdict")).to_be_in_viewport(ratio=1)
-    views = "?q=bnb fp4", "matrix?q=int8_t", LOST, "findings?q=awq", "ops?q=nf4_", "memory?q=fp8"
+    views = "?q=bnb fp4", LOST, "findings?q=awq", "ops?q=nf4_", "memory?q=fp8"
     for path in (*views, "hqq/int4/fsdp2/before", "releases?q=fp4"):
         go(site, path)
         found = Axe().run(site)
         assert found.violations_count == 0, f"{path}: {found.generate_report()}"
-    for path in ("", "matrix", NF4, LOST, "findings", "ops", "memory", "releases"):
+    for path in ("", NF4, LOST, "findings", "ops", "memory", "releases"):
         go(site, path)
         assert site.evaluate("document.documentElement.scrollWidth") <= width, path
 
@@ -370,9 +360,9 @@ def test_a_message_stays_text(page, tmp_path):
 
 def test_a_use_whose_checks_did_not_all_run_is_not_green(page, tmp_path):
     cells = whole_case("mine/int8/fsdp2/before/base/w2", training_loop=None)
-    page.goto(report(tmp_path, made_up(tmp_path / "r.json", cells)) + "#matrix")
-    expect(page.locator("a.square")).to_contain_text("infers works")
-    expect(page.locator("a.square")).to_contain_text("trains not run")
+    page.goto(report(tmp_path, made_up(tmp_path / "r.json", cells)))
+    expect(page.locator('td[data-column="Infers"]')).to_contain_text("works")
+    expect(page.locator('td[data-column="Trains"]')).to_contain_text("not run")
 
 
 def test_a_pasted_error_finds_its_finding_in_any_run(site):

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from known_faults import updated
 from product import ROOT, recorded
 from qfsdp_matrix.analysis.findings import findings
 from qfsdp_matrix.analysis.notes import note_for
-from qfsdp_matrix.report.exports.known_faults import updated
 
 
 def test_the_findings_are_up_to_date():

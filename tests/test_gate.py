@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import pytest
 
 from product import ROOT, made_up, recorded
-from qfsdp_matrix.analysis.gate import as_test
+from qfsdp_matrix.gate.policy import as_test
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.plan import cell_ids
 from qfsdp_matrix.planning.settings import Selection

@@ -82,6 +82,8 @@ def test_every_library_and_fsdp_version_that_fits_is_shown_the_worst_first(ask):
         "quanto",
         "native",
         "transformers",
+        "compressed_tensors",
+        "diffusers",
     }
     assert {row["fsdp"] for row in found} == {"fsdp1", "fsdp2"}
     assert found[0]["marks"]["shards"] == "not sharded"
@@ -100,14 +102,28 @@ def test_a_word_that_we_did_not_run_is_named_and_takes_the_yes_away(ask, more, v
 @pytest.mark.parametrize(
     "question",
     [
-        *("gpt-oss-20b LoRA", "Llama-3.1-8B-quantized.w4a16", "Llama-3-8B-GPTQ 4bit", "AWQ LoRA"),
-        *("GGUF", "Zorp LoRA", "bnb fp8", "Unsloth 4bit", "int4 AWQ"),
+        *("AQLM", "llama.cpp Q4_K_M", "Zorp LoRA", "bnb fp8", "Unsloth 4bit"),
     ],
 )
 def test_what_no_row_is_of_gets_no_other_formats_verdict(ask, question):
     answer = ask(question)
     assert (answer["verdict"], answer["rows"]) == ("not_tested", [])
     assert "qfsdp-matrix audit" in answer["text"]
+
+
+@pytest.mark.parametrize(
+    ("question", "recipes"),
+    [
+        ("gpt-oss-20b LoRA", {"transformers/mxfp4"}),
+        ("w4a16", {"compressed_tensors/w4a16"}),
+        ("Llama-3-8B-GPTQ 4bit", {"gptq/int4"}),
+        ("int4 AWQ", {"awq/int4"}),
+        ("Wan GGUF", {"diffusers/gguf_q8_0"}),
+        ("layerwise casting", {"diffusers/layerwise_fp8"}),
+    ],
+)
+def test_a_published_format_gets_only_its_own_rows(ask, question, recipes):
+    assert {row["recipe"] for row in ask(question)["rows"]} == recipes
 
 
 @pytest.mark.parametrize("question", PUBLISHED)

@@ -71,7 +71,7 @@ def test_if_nothing_works_the_nearest_still_saves_memory(recommend):
     cells |= whole_case(case("fake"), share=1) | whole_case(case("real", backend="other"))
     printed = recommend(cells, "lora", "--backend", "mine", "--fsdp", "fsdp1", code=1)
     assert printed.startswith("Nothing works")
-    assert "The nearest that works: other real, under FSDP2" in printed
+    assert "All of this works for other real, under FSDP2" in " ".join(printed.split())
     empty = recommend(cells, "training", "--format", "json", code=1)
     assert empty.startswith("[]")
 
@@ -92,7 +92,7 @@ def test_qlora_on_fsdp2_gets_shardable_with_a_whole_script(cli):
         assert part in script
     assert "fully_shard(" in cli(*asked, "--plain-torch")
     assert "load_in_8bit=True" in cli(*asked, "--like", "8 bit")
-    assert "no format that we test" in cli(*asked, "--like", "GPTQ", code=2)
+    assert "no format that we test" in cli(*asked, "--like", "AQLM", code=2)
     [first, *_] = json.loads(cli(*asked, "--format", "json"))
     assert first["script"] in script
     assert "fully_shard(" in first["code"]
@@ -101,6 +101,19 @@ def test_qlora_on_fsdp2_gets_shardable_with_a_whole_script(cli):
 @pytest.mark.parametrize(("typed", "name"), [("NVIDIA", "modelopt"), ("ao", "torchao")])
 def test_a_library_may_have_another_name(cli, typed, name):
     assert cli("recommend", "--for", "lora", "--backend", typed).startswith(f"Best: {name} ")
+
+
+@pytest.mark.parametrize(
+    ("asked", "part"),
+    [
+        (("--like", "gpt-oss"), "Trainer("),
+        (("--backend", "compressed_tensors", "--like", "w4a16"), "shardable.from_pretrained("),
+        (("--like", "load_in_8bit", "--scenario", "diffusers"), "WanTransformer3DModel"),
+        (("--like", "GGUF"), "from_single_file("),
+    ],
+)
+def test_a_format_that_one_library_loads_gets_that_librarys_code(cli, asked, part):
+    assert part in cli("recommend", "--for", "lora", *asked).partition("```python")[2]
 
 
 def test_inference_gets_inference_code(cli):

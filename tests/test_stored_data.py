@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from product import ROOT, TOY, cells_in, made_up, recorded, toy
-from qfsdp_matrix.analysis import stacks, waivers
+from qfsdp_matrix.analysis import stacks
+from qfsdp_matrix.gate import waivers
 from qfsdp_matrix.planning import digests
 from qfsdp_matrix.results import files
 from qfsdp_matrix.results.folder import Output

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.results import ids
-from qfsdp_matrix.results.cells import Roles
 
 
 @dataclass(frozen=True)
@@ -50,20 +49,3 @@ def working(wish: Wish, assessments: Iterable[Assessment]) -> list[Assessment]:
     return sorted(
         (a for a in assessments if wish.covers(a) and a.works_for(wish.purpose)), key=rank
     )
-
-
-def nearest(wish: Wish, assessments: list[Assessment], roles: Roles) -> Assessment | None:
-    """For a wish that nothing meets: the best that works, with the least of it given up."""
-    asked = [each for each in assessments if wish.covers(each)]
-    must_save = any(each.claims.saves_memory for each in asked)
-    for backend, fsdp, scenario in (
-        (wish.backend, None, wish.scenario),
-        (None, wish.fsdp, wish.scenario),
-        (None, None, wish.scenario),
-        (wish.backend, wish.fsdp, roles.scenario),
-        (None, None, roles.scenario),
-    ):
-        for each in working(Wish(wish.purpose, backend, fsdp, scenario), assessments):
-            if (each.saves_memory or not must_save) and not each.silent:
-                return each
-    return None

@@ -40,7 +40,8 @@ def _word(kind: str, say: str, keys: dict[str, Any]) -> Word:
 _FILE = tomllib.loads(Path(__file__).with_name("words.toml").read_text(encoding="utf-8"))
 _SETTINGS: dict[str, str] = _FILE.pop("recipes")
 _FILLERS = Word("filler", "", _FILE.pop("fillers"))
-_WORDS = [_word(kind, *entry) for kind, own in _FILE.items() for entry in own.items()]
+_UNTESTED = [Word("untested", name.strip()) for name in _FILE.pop("untested").split(",")]
+_WORDS = _UNTESTED + [_word(kind, *entry) for kind, own in _FILE.items() for entry in own.items()]
 
 
 def plain(text: str) -> str:

@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 
 import pytest
 
-from qfsdp_matrix.analysis import gate, waivers
 from qfsdp_matrix.analysis.findings import rerun_command
 from qfsdp_matrix.commands import arguments
 from qfsdp_matrix.commands.publishing import publish_anew
 from qfsdp_matrix.errors import UsageError
+from qfsdp_matrix.gate import policy, waivers
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.plan import cell_ids
 from qfsdp_matrix.planning.settings import Execution, Selection
@@ -98,7 +98,9 @@ class MatrixTests:
         item.stash[_OBSERVED] = results.model_dump_json()
 
         summary = f"{cell.status}: {cell.message.partition(chr(10))[0]}"
-        result, change = gate.as_test(old, cell, self._baseline or results, results, self._waivers)
+        result, change = policy.as_test(
+            old, cell, self._baseline or results, results, self._waivers
+        )
         waiver = change and change.waiver
         if change and change.figure:
             summary = f"a figure is worse: {change.figures}"
@@ -129,7 +131,7 @@ class MatrixTests:
             )
         self._empty = session.empty_results()
         if self._baseline:
-            gate.require_comparable(self._baseline, self._empty)
+            policy.require_comparable(self._baseline, self._empty)
         self._worker = self._exit.enter_context(session.worker(index % count))
         self._session = session
 
@@ -160,7 +162,7 @@ class MatrixTests:
         lines += publish_anew(results, folder)
         if self._judged and session.exitstatus == pytest.ExitCode.OK:
             try:
-                gate.require_it_ran(results.cells, results.run.roles.control, named=False)
+                policy.require_it_ran(results.cells, results.run.roles.control, named=False)
             except UsageError as error:
                 lines.append(f"qfsdp-matrix: {error}")
                 session.exitstatus = 2

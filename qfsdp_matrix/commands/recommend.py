@@ -5,11 +5,13 @@ import json
 import re
 import sys
 from collections.abc import Collection
+from dataclasses import replace
 from importlib import metadata
 
 from qfsdp_matrix.analysis import questions, recommending, words
 from qfsdp_matrix.analysis.recommending import Wish
-from qfsdp_matrix.analysis.table import PLAIN, Table
+from qfsdp_matrix.analysis.table import PLAIN, WAYS, Table
+from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.commands import recorded_runs
 from qfsdp_matrix.errors import UsageError, unknown
 from qfsdp_matrix.planning.plugins import ADAPTER_GROUP
@@ -21,30 +23,32 @@ from qfsdp_matrix.results.cells import Results
 def main(args: argparse.Namespace) -> int:
     runs = recorded_runs.load(args.results)
     wish, tables = _wish(args, runs), [Table(run) for run in runs]
+    if not wish.scenario:  # a published checkpoint has no row in plain torch
+        wishes = (replace(wish, scenario=way) for way in (None, *WAYS))
+        wish = next((each for each in wishes if _covering(each, tables)), wish)
+    covering = _covering(wish, tables)
     # Another run's yes does not overrule this one's no.
-    told = (
-        table
-        for table in tables
-        for each in table.assessments.values()
-        if wish.covers(each) and each.answers[wish.purpose].status != "untested"
-    )
-    table = next(told, tables[0])
+    told = (table for table, each in covering if each.answers[wish.purpose].status != "untested")
+    table = next(told, covering[0][0] if covering else tables[0])
     found = recommending.working(wish, table.assessments.values())
     entries = [recommendations.entry(each, wish.purpose, table, tables) for each in found]
     if args.format == "json":
         print(json.dumps(entries, indent=2))
-    elif entries and args.all:
-        print(recommendations.as_list(entries, wish, table.results))
     elif entries:
-        print(recommendations.best(found, wish, table, args.plain_torch))
+        only = None if args.all else "code" if args.plain_torch else "script"
+        print(recommendations.described(found, entries, table, only))
     if entries:
         versions = {name: v for each in entries for name, v in each["versions"].items()}
         aside = recorded_runs.against_installed(versions)
     else:
-        aside = recommendations.nothing(wish, tables, args.plain_torch)
+        aside = recommendations.nothing(wish, table)
     if aside:
         print(aside, file=sys.stderr if args.format == "json" else sys.stdout)
     return int(not entries)
+
+
+def _covering(wish: Wish, tables: list[Table]) -> list[tuple[Table, Assessment]]:
+    return [(t, each) for t in tables for each in t.assessments.values() if wish.covers(each)]
 
 
 def _wish(args: argparse.Namespace, runs: list[Results]) -> Wish:

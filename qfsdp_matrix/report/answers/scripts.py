@@ -1,4 +1,4 @@
-"""Whole programs for people who load their model with transformers."""
+"""Whole programs for people who load their model with transformers or diffusers."""
 
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,8 @@ ARGUMENTS = {
     "torchao/int8_weight_only": ("quantization.Int8WeightOnlyConfig()",),
     "torchao/int8_dynamic": ("quantization.Int8DynamicActivationInt8WeightConfig()",),
     "torchao/float8_weight_only": ("quantization.Float8WeightOnlyConfig()",),
+    # A published checkpoint has its own config.
+    **dict.fromkeys(("transformers/fp8", "transformers/mxfp4", "compressed_tensors/w4a16"), ()),
 }
 _COVERED = {"base", "shardable", "accelerate", "trainer", "prequantized", "mixed_bf16"}
 
@@ -32,16 +34,20 @@ def for_setup(each: Assessment, purpose: str, every: dict[Case, Assessment]) -> 
     """It always uses `shardable`, since no such set-up is sound through transformers without."""
     case = each.case
     recipe = f"{case.backend}/{case.recipe}"
-    if recipe not in ARGUMENTS or not each.works_for(purpose) or not {*case.scenarios} <= _COVERED:
+    is_wan = "diffusers" in case.scenarios and purpose == "lora"
+    is_covered = {*case.scenarios} <= _COVERED | ({"diffusers"} if is_wan else set())
+    fixed = each if each.is_fixed else every.get(works.in_scenario(case, each.roles.cure))
+    if recipe not in ARGUMENTS or not is_covered or (is_wan and not each.is_fixed):
         return None
-    cured = every.get(works.in_scenario(case, each.roles.cure))
-    return written(recipe, purpose, case.fsdp or "") if cured and cured.works_for(purpose) else None
+    is_sound = each.works_for(purpose) and fixed and fixed.works_for(purpose)
+    return written(recipe, "wan" if is_wan else purpose, case.fsdp or "") if is_sound else None
 
 
 @cache
 def written(recipe: str, purpose: str, fsdp: str) -> str:
+    name = "wan.py.jinja" if purpose == "wan" else "script.py.jinja"
     template: jinja2.Template = jinja2.Template(
-        Path(__file__).with_name("script.py.jinja").read_text(encoding="utf-8"),
+        Path(__file__).with_name(name).read_text(encoding="utf-8"),
         trim_blocks=True,
         keep_trailing_newline=True,
     )

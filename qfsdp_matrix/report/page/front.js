@@ -9,12 +9,12 @@ const MEANINGS = {
   adapters: "a run goes on from its saved LoRA adapters alone",
 };
 
-// A mark leads to the cell that showed it, unless it is `plain`.
-function markBadge(mark, { label, plain } = {}) {
+// A mark leads to the cell that showed it.
+function markBadge(mark) {
   const [look, symbol] = LOOKS.get(mark.kind);
-  const href = !plain && mark.cell && address(mark.cell.id);
+  const href = mark.cell && address(mark.cell.id);
   return h(href ? "a" : "span", { class: `status ${look}`, href, title: mark.word },
-    h("span", { "aria-hidden": "true" }, `${symbol} `), label ?? mark.word, label && unseen(` ${mark.word}`));
+    h("span", { "aria-hidden": "true" }, `${symbol} `), mark.word);
 }
 
 const markLegend = () => h("div", { class: "legend" }, MARKS.map((mark) => markBadge(mark)), "Dark red means that no error is raised.");
@@ -33,7 +33,7 @@ function adviceLines([text, evidence]) {
   const { lines, ...scripts } = currentRun().code[evidence] ?? {};
   return [
     h("p", null, h("strong", null, text), " ", link(evidence, "See what passed"), "."),
-    Object.entries(scripts).map(([purpose, index]) => codeBlock(`A script with transformers, for ${purpose.replace("lora", "LoRA")}`, index, "Copy the script")),
+    Object.entries(scripts).map(([purpose, index]) => codeBlock(`A whole script, for ${purpose.replace("lora", "LoRA")}`, index, "Copy the script")),
     lines !== undefined && codeBlock("The lines that were tested", lines, "Copy the code"),
   ];
 }
@@ -108,6 +108,6 @@ function frontView() {
         h("code", null, "pip install ."), " in a checkout."),
       rowTable(rows, answer ? answer.ofUses : (marks) => marks)],
     typed && (!rows.length || valuesOf(words, "check").length > 0) && !answer.untested?.some((name) => !question().unknown.includes(name)) && foundCells(filtered(ranCells())),
-    !typed && !rows.length && soft("This run has no row of a quantized, sharded model. See the ", link("matrix", "matrix"), " and the ", link("ops", "ops"), "."),
+    !typed && !rows.length && soft("This run has no row of a quantized, sharded model. See the ", link("findings", "findings"), " and the ", link("ops", "ops"), "."),
   ];
 }

@@ -1,6 +1,6 @@
 // Draws the view that the address names.
 const VIEWS = new Map([
-  ["", ["Table", frontView]], ["matrix", ["Matrix", matrixView]], ["findings", ["Findings", findingsView]], ["ops", ["Ops", opsView]],
+  ["", ["Table", frontView]], ["findings", ["Findings", findingsView]], ["ops", ["Ops", opsView]],
   ["memory", ["Memory", memoryView]], ["releases", ["Releases", releasesView]],
 ]);
 
@@ -9,7 +9,7 @@ function view(path) {
   if (BY_ID.has(path)) return cellView(BY_ID.get(path));
   if (path.startsWith("finding/")) return findingView(path.slice("finding/".length));
   const cells = ranCells().filter((cell) => cell.id.startsWith(path.replace(/\/?$/, "/")));
-  if (!cells.length) return [h("h1", null, "Not in this run"), h("p", null, `No cell starts with ${path}. `, link("matrix", "See the matrix"), ".")];
+  if (!cells.length) return [h("h1", null, "Not in this run"), h("p", null, `No cell starts with ${path}. `, link("", "See the table"), ".")];
   const oneSetup = cells.every((cell) => cell.setup && cell.setup === cells[0].setup);
   return oneSetup ? setupView(cells) : [h("h1", null, path), cellList(cells)];
 }

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from qfsdp_matrix.analysis.findings import rerun_command
-from qfsdp_matrix.analysis.gate import Change, Decision
+from qfsdp_matrix.gate.policy import Change, Decision
 from qfsdp_matrix.report.text import code, needed_by, one_line, plural, stack_line
 from qfsdp_matrix.results.cells import RED
 from qfsdp_matrix.results.signatures import signature

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from qfsdp_matrix.analysis.waivers import Waiver
 from qfsdp_matrix.errors import UsageError, unknown
+from qfsdp_matrix.gate.waivers import Waiver
 from qfsdp_matrix.results import ids
 from qfsdp_matrix.results.cells import OUT_OF_MEMORY, RED, Cell, Results
 from qfsdp_matrix.results.signatures import symptom
