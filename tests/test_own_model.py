@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from product import cells_in, run, statuses
 from qfsdp_cases.kit import models
@@ -31,6 +32,16 @@ from torch import nn
 def net():
     torch.manual_seed(0)  # as if it loaded its weights
     return nn.Sequential(nn.Linear(64, 128), nn.Dropout(0.5), nn.Linear(128, 64)), torch.ones(3, 64)
+
+class Shifted(nn.Sequential):
+    def forward(self, x, shift, scale):
+        return super().forward(x + shift) * scale
+
+def by_name():
+    return Shifted(*net()[0]), {"x": torch.ones(3, 64), "shift": torch.ones(64), "scale": 2.0}
+
+def by_place():
+    return by_name()[0], tuple(by_name()[1].values())
 
 def convolution():
     return nn.Conv1d(4, 4, 3)
@@ -59,6 +70,42 @@ def test_a_model_has_one_reference_in_memory_at_a_time(cli, commands, factories,
     cli("run", *cells, "--model", f"{factories}:net", "--device=cpu", "--out", tmp_path)
     assert statuses(cells_in(tmp_path)) == dict.fromkeys(cells, "pass")
     assert commands == ["prepare", "join", "run"] * 2
+
+
+@pytest.mark.parametrize("factory", ["by_name", "by_place"])
+def test_an_example_may_have_several_inputs(factories, factory):
+    blueprint = own_model._blueprint(ModelSpec(f"{factories}:{factory}", None), hide_head=False)
+    batch, model = blueprint.sample(torch.Generator(), 0), blueprint.build()
+    args, kwargs = blueprint.arguments(batch)
+    assert torch.equal(model(*args, **kwargs), model(batch, 1, 2))
+
+
+@pytest.mark.slow
+def test_a_diffusers_pipeline_is_taken_for_its_transformer(cli, tmp_path):
+    from qfsdp_cases.stacks import wan
+
+    wan.WAN.build().save_pretrained(folder := tmp_path / "wan" / "transformer")
+    cases = (f"bitsandbytes/nf4/fsdp2/before/diffusers{fix}" for fix in ("", "+shardable"))
+    cells = [f"{case}/w2/state_dict" for case in cases]
+    found = run(tmp_path / "out", *cells, "--model", f"hf:{folder.parent}")
+    assert [found[cell].status for cell in cells] == ["wrong", "pass"]
+    (folder / "config.json").write_text(json.dumps({"_class_name": "UNet2DModel"}))
+    said = cli("run", cells[0], "--model", f"hf:{folder}", "--out", tmp_path / "other", code=2)
+    assert "FILE.py:FACTORY" in said
+
+
+@pytest.mark.slow
+def test_a_published_checkpoint_is_tested_through_trainer(tmp_path):
+    import transformers
+
+    from qfsdp_adapters import compressed_tensors
+
+    sizes = SMALL | {"num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    compressed_tensors.write(model, "W4A16", tmp_path / "model", group_size=32)
+    flags = "--fsdp", "fsdp2", "--check", "checkpoint", "--model", f"hf:{tmp_path / 'model'}"
+    found = {cell.scenario: cell.status for cell in run(tmp_path / "out", *flags).values()}
+    assert found == {"trainer": "error", "shardable+trainer": "pass"}
 
 
 @pytest.mark.slow

@@ -157,6 +157,7 @@ def runs_as_printed(recipe, purpose, fsdp, folder):
         saved = transformers.AutoConfig.from_pretrained(path).quantization_config
         config = transformers.quantizers.AutoQuantizationConfig.from_dict
         names["config"] = config(saved | {"dequantize": True})
+        load = partial(load, experts_implementation="eager")  # as packed experts are summed
     alone = load(path, quantization_config=names["config"], device_map="cpu")
     shardable.disable_repacking_(alone)
     tokens = names["tokenizer"](PROMPT, return_tensors="pt")["input_ids"]

@@ -157,6 +157,12 @@ PATCHES = (
     ),
     Patch(
         "peft.peft_model",
+        "PeftModel.__init__",
+        "peft.init_model",
+        "any peft: prompt tuning of a published checkpoint would be stopped as a full fine-tune",
+    ),
+    Patch(
+        "peft.peft_model",
         "PeftModel.save_pretrained",
         "peft.save_pretrained",
         "any peft: an adapter beside its merged model is applied twice, and FSDP1 may hang",

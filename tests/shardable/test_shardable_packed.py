@@ -153,6 +153,16 @@ def test_a_full_fine_tune_is_stopped_and_its_advice_holds(root, kind):
     assert second != first
 
 
+def test_a_trained_prompt_is_no_full_fine_tune(root):
+    def tuned(model):
+        torch.manual_seed(0)
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        return peft.get_peft_model(model, config)
+
+    path = publish(root, "W4A16")
+    assert train(tuned(under_fix(path))) == train(tuned(dequantized(path)))
+
+
 def test_without_fix_a_load_is_left_to_the_library(root):
     shardable.from_pretrained(AUTO, publish(root, "mxfp4"))
     model = AUTO.from_pretrained(publish(root, "mxfp4"))
@@ -235,3 +245,12 @@ def test_experts_that_transformers_loads_in_part_are_not_saved_as_whole(root, tm
         shardable.save_pretrained(model, tmp_path)
     shardable.save_pretrained(model, tmp_path, merge=True)
     assert isinstance(AUTO.from_pretrained(tmp_path), transformers.Qwen3MoeForCausalLM)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_train_alike(root):
+    path = publish(root, "W4A16")
+    model = adapted(shardable.from_pretrained(AUTO, path, **FLOAT32))
+    for block in model.model.model.layers:
+        block.compile(backend="aot_eager")
+    assert train(model) == pytest.approx(train(adapted(dequantized(path, **FLOAT32))), rel=1e-5)

@@ -37,6 +37,10 @@ class Fp8(Backend):
         return list(codes_of(layer).values())
 
     def dequantize(self, layer: Any, label: str, dtype: torch.dtype) -> dict[str, Tensor]:
+        from transformers.integrations import finegrained_fp8
+
+        if not hasattr(finegrained_fp8, "_dequantize_fp8_weight"):  # as in transformers 5.16
+            return super().dequantize(layer, label, dtype)
         own = layer.named_parameters(recurse=False)
         floats = {name: value for name, value in own if name.endswith("bias")}
         for name, codes in codes_of(layer).items():

@@ -18,6 +18,7 @@ from ..core import attributes
 from ..core.layer import layers_of
 from ..export import folder, wrappers
 from ..objects import is_a, replaced
+from ..packed.freezing import note_adapters_
 from ..prepare import neighbours_dtype, store_as_
 from ..torch_private import MODULES, PARAMETERS
 
@@ -137,6 +138,11 @@ def check_no_merged_model_in(path: Path) -> None:
             f"{path} holds a merged model, to which from_pretrained would add this adapter once "
             "more. Save the adapter to a folder of its own."
         )
+
+
+def init_model(original: Callable[..., None], outer: Any, *args: Any, **kwargs: Any) -> None:
+    original(outer, *args, **kwargs)
+    note_adapters_(outer)
 
 
 def save_pretrained(

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+_IS_ADAPTED = "_shardable_is_adapted"
+
 
 def freeze_if_fresh_(model: nn.Module, published: Collection[Any]) -> None:
     """If the job has not said yet what trains, nothing does until it adds adapters.
@@ -20,11 +22,19 @@ def freeze_if_fresh_(model: nn.Module, published: Collection[Any]) -> None:
 
 def freeze_(model: nn.Module) -> None:
     model.requires_grad_(False)
+    vars(model)[_IS_ADAPTED] = False
     model.register_forward_pre_hook(_refuse_to_train_nothing)
 
 
+def note_adapters_(model: nn.Module) -> None:
+    """They may lie outside the model, as a trained prompt does, or be turned off for a call."""
+    for module in model.modules():
+        if _IS_ADAPTED in vars(module):
+            vars(module)[_IS_ADAPTED] = True
+
+
 def _refuse_to_train_nothing(model: nn.Module, args: Any) -> None:
-    if not (model.training and torch.is_grad_enabled()):
+    if vars(model)[_IS_ADAPTED] or not (model.training and torch.is_grad_enabled()):
         return
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise NotImplementedError(

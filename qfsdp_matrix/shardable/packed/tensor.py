@@ -19,6 +19,12 @@ aten = torch.ops.aten
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
+class _Decoder(partial[Tensor]):
+    def __deepcopy__(self, memo: Any) -> Self:
+        """torch.compile compares a weight's with a copy of it."""
+        return self
+
+
 class Packed(Tensor):
     """Has the float weight's shape and dtype. With three dimensions, the first counts experts."""
 
@@ -142,7 +148,7 @@ def fold_(
     stored = {key.replace(name, "weight", 1): value.detach() for key, value in held.items()}
     for key in keys:
         delattr(module, key)
-    weight = Packed(stored, decode, shape, dtype)
+    weight = Packed(stored, _Decoder(decode), shape, dtype)
     trains = any(value.requires_grad for value in held.values())
     module.register_parameter(name, nn.Parameter(weight, requires_grad=trains))
     module.register_state_dict_post_hook(partial(_save_as_in_the_file, name))
