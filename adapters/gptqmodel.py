@@ -27,7 +27,8 @@ def _round(weight: Tensor) -> tuple[Tensor, Tensor]:
 def _in_words(codes: Tensor, order: Any = range(8)) -> Tensor:
     """Eight neighbours of a row in each int32."""
     nibbles = codes.unflatten(1, (-1, 8))[..., list(order)]
-    return (nibbles << torch.arange(0, 32, 4, device=codes.device)).sum(-1).int()
+    shifted: Tensor = nibbles << torch.arange(0, 32, 4, device=codes.device)
+    return shifted.sum(-1).int()
 
 
 def _gptq(weight: Tensor) -> dict[str, Tensor]:
@@ -66,7 +67,7 @@ class _Published(BuiltIn):
         state = model.state_dict()
         for path, layer in model.named_modules():
             if isinstance(layer, nn.Linear) and layer is not model.get_output_embeddings():
-                encoded = type(self).encode(state.pop(f"{path}.weight"))
+                encoded = self.encode(state.pop(f"{path}.weight"))
                 state |= {f"{path}.{name}": tensor for name, tensor in encoded.items()}
         usual = {"quant_method": self.name, "bits": 4, "group_size": _GROUP}
         model.config.quantization_config = usual | dict(self.settings)
@@ -79,8 +80,10 @@ class _Published(BuiltIn):
 
 
 class Gptq(_Published):
-    name, encode, settings = "gptq", _gptq, {"sym": True, "desc_act": False}
+    name, settings = "gptq", {"sym": True, "desc_act": False}
+    encode = staticmethod(_gptq)
 
 
 class Awq(_Published):
-    name, encode, settings = "awq", _awq, {"zero_point": True, "version": "gemm"}
+    name, settings = "awq", {"zero_point": True, "version": "gemm"}
+    encode = staticmethod(_awq)

@@ -83,7 +83,7 @@ def step(model: Any, *shape: int) -> float:
 def most_allocated(model: Any) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
         step(model, 1, 16)
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return int(torch.tensor([size for _, size in changes]).cumsum(0).max())
 

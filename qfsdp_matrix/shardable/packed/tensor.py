@@ -130,7 +130,7 @@ class _Project(torch.autograd.Function):
         return x @ values if is_transposed else nn.functional.linear(x, values, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         of_input = of_bias = None
         if ctx.needs_input_grad[0]:
             values = ctx.weight.dequantize().to(gradient.dtype)
