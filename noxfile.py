@@ -22,6 +22,7 @@ PINS = (ROOT / "constraints.txt").read_text().splitlines()
 BACKENDS = ".[torchao,bitsandbytes,modelopt]"
 WITH_TRANSFORMERS = ".[torchao,bitsandbytes,modelopt,accelerate]"
 EVERYTHING = ".[torchao,bitsandbytes,modelopt,quanto,hqq,compressed-tensors,diffusers]"
+OF_GPTQMODEL = ("gptq", "awq")
 BENCHMARKS = ("audit", "fix", "launchers", "native", "packed", "shardable", "shardable_loading")
 SWEPT = ("torchao", "bitsandbytes", "modelopt")
 # torch, then each of SWEPT. The pinned stack is reports/baseline.json.
@@ -81,12 +82,8 @@ def run_on(session: nox.Session, revisions: Mapping[str, str], *arguments: str |
     python(session, "-m", module, *chosen, "run", *arguments)
 
 
-def record(
-    session: nox.Session, file: Path, *arguments: str, revisions: Mapping[str, str] = {}
-) -> None:
-    """Run the matrix, and keep its compact record."""
-    out = Path("qfsdp-results", file.stem)
-    run_on(session, revisions, "--out", out, *arguments)
+def keep(session: nox.Session, out: Path, file: Path) -> None:
+    """The compact record of the run in `out`."""
     program(session, "report", out, "--format", "record", "--out", out)
     file.parent.mkdir(exist_ok=True)
     shutil.copy(out / "record.json", file)
@@ -157,11 +154,20 @@ def gpu_smoke(session: nox.Session) -> None:
 def baseline(session: nox.Session) -> None:
     """Record reports/baseline.json again or, with `-- full`, reports/full.json."""
     install(session, EVERYTHING)
-    if session.posargs[:1] == ["full"]:
-        name, arguments = "full", ["--profile", *session.posargs]
-    else:
-        name, arguments = "baseline", ["--no-code", *session.posargs]
-    record(session, Path(f"reports/{name}.json"), "--device", "cpu", *arguments)
+    if session.posargs[:1] != ["full"]:
+        out = Path("qfsdp-results/baseline")
+        program(session, "run", "--device", "cpu", "--no-code", "--out", out, *session.posargs)
+        return keep(session, out, Path("reports/baseline.json"))
+    out, arguments = Path("qfsdp-results/full"), ("--device", "cpu", "--profile", *session.posargs)
+    backends = nox.project.load_toml()["project"]["entry-points"]["qfsdp_matrix.adapters"]
+    first = (f"--backend={name}" for name in backends if name not in OF_GPTQMODEL)
+    program(session, "run", *arguments, *first, "--out", out / "most")
+    # Last, since peft imports it wherever it is installed, and it patches transformers.
+    install(session, ".[gptq]")
+    last = (f"--backend={name}" for name in OF_GPTQMODEL)
+    program(session, "run", *arguments, *last, "--out", out / "gptq")
+    program(session, "merge", out / "most", out / "gptq", "--out", out / "all")
+    keep(session, out / "all", Path("reports/full.json"))
 
 
 @nox.session
@@ -245,9 +251,9 @@ def sweep(session: nox.Session, stack: str) -> None:
         session.install(".[pytest]", "pip", f"torch=={torch}", *pins)
     elif metadata.version("torch").partition("+")[0] != torch:
         session.skip(f"it needs torch {torch}, and so its own environment: leave out --no-venv")
-    file, revisions = Path(f"reports/sweep/{stack}.json"), dict(zip(SWEPT, versions, strict=True))
-    arguments = *SWEEP, "--device", "cpu", "--no-code", *session.posargs
-    record(session, file, *arguments, revisions=revisions)
+    out, revisions = Path("qfsdp-results", stack), dict(zip(SWEPT, versions, strict=True))
+    run_on(session, revisions, *SWEEP, "--device=cpu", "--no-code", "--out", out, *session.posargs)
+    keep(session, out, Path(f"reports/sweep/{stack}.json"))
     if stack in TESTED:
         python(session, "-m", "pytest", *OF_THE_HARNESS)
     if session.venv_backend != "none":

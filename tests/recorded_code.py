@@ -4,6 +4,7 @@ shows in plain torch has no short script.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -203,6 +204,9 @@ def _jobs(results, matrix, wanted):
         if wanted(_stamped(case, code)):
             groups[case.partition("/")[0], "accelerate" in case or "trainer" in case][case] = code
     for (backend, _), own in groups.items():
+        if backend in ("gptq", "awq") and not importlib.util.find_spec("gptqmodel"):
+            print(f"not run, since gptqmodel is not installed: {', '.join(own)}")
+            continue
         yield partial(snippets, backend, own)
 
 
