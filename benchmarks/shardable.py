@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,15 @@ def floor(model: nn.Sequential, generation: int, sizes: list[int]) -> nn.Module:
     return shard(model, generation, weights)
 
 
+def recomputing(model: nn.Sequential) -> nn.Sequential:
+    """A prepared torchao layer runs again in its backward, so as to keep no dequantized weight."""
+    for layer in model.modules():
+        if type(getattr(layer, "weight", None)).__module__.startswith("torchao"):
+            options = {"use_reentrant": False, "preserve_rng_state": False}
+            vars(layer)["forward"] = partial(checkpoint, layer.forward, **options)
+    return model
+
+
 def step(model: nn.Module, tokens: int, options: argparse.Namespace) -> None:
     model(torch.randn(tokens, options.width, requires_grad=True)).square().mean().backward()
     model.zero_grad()
@@ -140,8 +150,10 @@ def measure_time(options: argparse.Namespace, target: float = TIME_TARGET) -> It
             sizes = [p.nbytes for p in prepared[0].parameters() if not p.requires_grad]
             variants = {
                 "shardable": shard(prepared, generation, []),
-                "floor": floor(build(recipe, options), generation, sizes),
+                "floor": floor(recomputing(build(recipe, options)), generation, sizes),
             }
+            if recipe.startswith("torchao"):
+                variants["not recomputing"] = floor(build(recipe, options), generation, sizes)
             if (recipe, generation) == ("bitsandbytes nf4", 2):
                 variants["unaided"] = shard(build(recipe, options), generation, [])
             for tokens in options.tokens:
