@@ -104,6 +104,18 @@ def test_merge_refuses(cli, tmp_path, cells, facts, says):
     assert not (tmp_path / "out").exists()
 
 
+def test_whole_runs_may_lack_each_other_s_packages_but_not_differ_in_one(cli, tmp_path):
+    def part(name, cell, **packages):
+        return made_up(tmp_path / name, {cell: "pass"}, packages={"torch": "2.13.0"} | packages)
+
+    parts = part("a", A, hqq="1"), part("b", B, gptqmodel="7")
+    cli("merge", *parts, "--out", tmp_path / "out")
+    packages = files.load(tmp_path / "out").environment.packages
+    assert packages == {"torch": "2.13.0", "hqq": "1", "gptqmodel": "7"}
+    other = part("c", B, gptqmodel="8")
+    assert "7 -> 8" in cli("merge", *parts, other, "--out", tmp_path / "refused", code=2)
+
+
 @pytest.mark.parametrize(
     ("one", "other", "says"),
     [

@@ -24,20 +24,21 @@ def _require_alike(earlier: Cell, cell: Cell, path: Path) -> None:
 
 
 def merge(parts: dict[Path, Results]) -> Results:
-    (first_path, first), *_ = parts.items()
+    first, *_ = parts.values()
     cells: dict[str, Cell] = {}
-    ours = first.environment.packages
+    merged = first.environment.model_copy()
     for path, part in parts.items():
         # CI jobs land on processors of different names. Only their features can change a status.
-        environment = part.environment.model_copy(update={"cpu": first.environment.cpu})
+        environment = part.environment.model_copy(update={"cpu": merged.cpu})
         if not (first.run.split or part.run.split):  # a backend may need an environment of its own
-            environment.packages = {k: part.environment.packages.get(k, v) for k, v in ours.items()}
-        changes = first.environment.differences(environment)
+            environment.packages = merged.packages | environment.packages
+            merged.packages = environment.packages | merged.packages
+        changes = merged.differences(environment)
         facts = "seed", "suite", "checks", "files"
         changes += [f for f in facts if getattr(part.run, f) != getattr(first.run, f)]
         if changes:
             raise UsageError(
-                f"{first_path} and {path} ran on different stacks: {'; '.join(changes)}"
+                f"{path} and an earlier part ran on different stacks: {'; '.join(changes)}"
             )
         for cell in part.cells:
             _require_alike(cells.setdefault(cell.id, cell), cell, path)
@@ -59,11 +60,10 @@ def merge(parts: dict[Path, Results]) -> Results:
     )
     run.recipes = {k: v for part in every for k, v in part.run.recipes.items()}
     run.dropped = list(dict.fromkeys(pattern for part in every for pattern in part.run.dropped))
-    packages = {k: v for part in every for k, v in part.environment.packages.items()}
     ordered = sorted(cells.values(), key=lambda cell: ids.case_id(cell.id))
     return Results(
         complete=complete,
-        environment=first.environment.model_copy(update={"packages": packages}),
+        environment=merged,
         run=run,
         cells=ordered,
         scripts={k: v for part in every for k, v in part.scripts.items()},
