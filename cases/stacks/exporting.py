@@ -61,6 +61,8 @@ class PretrainedDriver(Driver):
             # The library's own decoding, which leaves activations float as a packed layer does.
             saved = AutoConfig.from_pretrained(folder).quantization_config | {"dequantize": True}
             options["quantization_config"] = AutoQuantizationConfig.from_dict(saved)
+            # As packed experts run. Grouped ones sum in another order, which shows in 16 bits.
+            options["experts_implementation"] = "eager"
         model = architecture.from_pretrained(folder, dtype=setup.float_dtype, **options)
         if not (setup.recipe.trainable or _is_saved_merged(setup)):
             # Trainable again, since a library may take another kernel if nothing trains.
