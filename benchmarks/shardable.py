@@ -120,8 +120,9 @@ def recomputing(model: nn.Sequential) -> nn.Sequential:
     """A prepared torchao layer runs again in its backward, so as to keep no dequantized weight."""
     for layer in model.modules():
         if type(getattr(layer, "weight", None)).__module__.startswith("torchao"):
-            options = {"use_reentrant": False, "preserve_rng_state": False}
-            vars(layer)["forward"] = partial(checkpoint, layer.forward, **options)
+            vars(layer)["forward"] = partial(
+                checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False
+            )
     return model
 
 

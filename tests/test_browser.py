@@ -101,7 +101,7 @@ def test_the_front_page_is_the_table_and_a_row_opens_on_what_it_showed(site):
     expect(site.locator("header")).not_to_contain_text("2.13")
     expect(site.locator("footer")).to_contain_text("torch 2.13")
     site.locator(".why summary").first.click()
-    site.get_by_text("A script with transformers, for LoRA").click()
+    site.get_by_text("A whole script, for LoRA").click()
     assert "shardable.from_pretrained(" in copied(site, "Copy the script")
     site.locator("td.fix a").first.click()
     expect(site.locator("h1")).to_have_text(f"{NF4}/accelerate+shardable/w2")
@@ -254,13 +254,15 @@ def test_a_filter_leaves_only_what_was_asked_for(page, tmp_path):
 
 
 def test_another_run_shows_its_cells_and_says_what_it_lacks(site):
-    go(site, "?q=native int8 hsdp")
+    go(site, "?q=native int8 hsdp fsdp2")
     pick_run(site, "GPU")
     expect(site.locator("#verdict")).to_contain_text("Not tested")
     expect(site.locator(".marks .pass")).to_have_count(0)
     site.get_by_role("link", name="Findings").click()
     expect(site.get_by_role("status")).to_contain_text("of control, native")
-    expect(site.get_by_role("status")).to_contain_text(re.compile("Not run: bitsandbytes.*torchao"))
+    expect(site.get_by_role("status")).to_contain_text(
+        re.compile("Not run: .*bitsandbytes.*torchao")
+    )
     expect(site.locator("#stack")).not_to_contain_text("0.50.2")
 
 

@@ -144,7 +144,7 @@ def test_a_mixture_is_judged_on_what_can_be_quantized(tmp_path, cli):
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "llama4", "mistral3"])
 def test_a_model_with_a_text_config_is_taken_for_its_text_model(tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "text_config": SMALL}))
-    model = own_model.skeleton(ModelSpec(f"hf:{tmp_path}", 2))
+    model = own_model.skeleton(own_model.locate(f"hf:{tmp_path}", 2))
     assert len(models.block_names(model)) == 2
     assert model.get_input_embeddings().weight.shape == (96, 64)
 
@@ -213,12 +213,12 @@ def test_room_is_judged_by_the_recipe_and_the_check(tmp_path):
 
 def test_a_config_without_weights_needs_layers(tmp_path):
     with pytest.raises(UsageError, match="--layers"):
-        own_model.inspect(ModelSpec(config(tmp_path, model_type="llama")), [], 0)
+        own_model.inspect(own_model.locate(config(tmp_path, model_type="llama"), None), [], 0)
 
 
 def test_remote_code_is_not_run(tmp_path):
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     source = config(tmp_path, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
     with pytest.raises(UsageError, match="custom code"):
-        own_model.inspect(ModelSpec(source, 1), [], 0)
+        own_model.inspect(own_model.locate(source, 1), [], 0)
     assert not (tmp_path / "ran").exists()
