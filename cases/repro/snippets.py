@@ -21,6 +21,7 @@ _THE_USERS = {
 }
 _IMPORTED = {
     "accelerate": ("Accelerator", "FullyShardedDataParallelPlugin", "PartialState"),
+    "diffusers.training_utils": ("cast_training_params",),
     "transformers": ("AutoModelForCausalLM", "Trainer", "TrainingArguments"),
 }
 
@@ -93,15 +94,16 @@ def _with_diffusers(steps: Steps) -> list[str]:
     if steps.calls and (config := steps.calls.quantization_config):
         lines.append(f"config = {steps.call(wan.for_diffusers, steps.call(config))}")
         arguments.append("quantization_config=config")
-    return [
-        *lines,
+    lines += [
         f"model = {spelled('diffusers.AutoModel.from_pretrained', arguments)}",
         *(steps.quantize() if steps.recipe.stack else []),
         "model.to(device).requires_grad_(False).train()",
         f"model.add_adapter(peft.LoraConfig(target_modules={json.dumps(wan.TARGETS)}))",
-        *_before_sharding(steps),
-        *steps.shard(),
     ]
+    if steps.recipe.stack:
+        lines.append("# peft may give the adapters the dtype of the weights, even float8.")
+        lines.append(f"cast_training_params(model, {steps.setup.float_dtype})")
+    return [*lines, *_before_sharding(steps), *steps.shard()]
 
 
 def _load(steps: Steps) -> list[str]:
