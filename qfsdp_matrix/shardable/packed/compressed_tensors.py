@@ -17,8 +17,13 @@ def _decode(scheme: Any, stored: Stored) -> Tensor:
     from compressed_tensors.compressors import BaseCompressor
 
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
-    values: Tensor = compressor.decompress(stored, scheme)["weight"]
-    return values
+    if scheme.format != "nvfp4-pack-quantized":
+        values: Tensor = compressor.decompress(stored, scheme)["weight"]
+        return values
+    # The library takes about 20 bytes for each such weight, so it gets some rows at a time.
+    rows = zip(stored["weight_packed"].chunk(4), stored["weight_scale"].chunk(4), strict=True)
+    pieces = (stored | {"weight_packed": codes, "weight_scale": scales} for codes, scales in rows)
+    return torch.cat([compressor.decompress(piece, scheme)["weight"] for piece in pieces])
 
 
 def _decode_joined(scheme: Any, parts: int, stored: Stored) -> Tensor:
