@@ -19,6 +19,8 @@ from qfsdp_matrix.report.answers import scripts
 WORDS = ["<unk>", *(f"w{number}" for number in range(63))]
 PROMPT = "w1 w2 w3"
 EVERY = list(product(scripts.ARGUMENTS, ("lora", "inference"), ("fsdp2", "fsdp1")))
+# `recommend` prints no such script, since these weights pass no gradient.
+EVERY = [each for each in EVERY if each[:2] != ("torchao/int8_dynamic", "lora")]
 WITH_A_CONFIG = [recipe for recipe, arguments in scripts.ARGUMENTS.items() if arguments]
 IN_WAN = "bitsandbytes/nf4 bitsandbytes/qlora bitsandbytes/int8_outliers torchao/int8_weight_only"
 EVERY += product(IN_WAN.split(), ["wan"], ("fsdp2", "fsdp1"))

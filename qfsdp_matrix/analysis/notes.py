@@ -71,3 +71,9 @@ def processor_note(cell: Cell) -> str | None:
     """What to say of a cell whose status is known to turn on the CPU that it runs on."""
     fitting = (entry for entry in _FILE["processor"] if re.fullmatch(entry["cells"], cell.id))
     return next((entry["text"] for entry in fitting), None)
+
+
+def shared_fault(cell: Cell) -> str | None:
+    """Why a pass shows nothing, if the reference is known to be wrong in the same way."""
+    known = _FILE["shared_fault"] if cell.status == "pass" else ()
+    return next((entry["text"] for entry in known if re.fullmatch(entry["cells"], cell.id)), None)
