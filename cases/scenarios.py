@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from qfsdp_matrix import Recipe
+from qfsdp_matrix import Adapter, Recipe
+from qfsdp_matrix.suite import UNSHARDED, Case
 
 from .kit import scenarios
-from .kit.setups import Setup
+from .kit.setups import Setup, Sharding
 from .stacks import accelerate_scenario, diffusers_scenario, shardable
 
 SCENARIOS = {
@@ -21,6 +22,13 @@ def recipe_for(names: Sequence[str], recipe: Recipe) -> Recipe:
     for name in names:
         recipe = replace(recipe, dtype=SCENARIOS[name].dtype or recipe.dtype)
     return recipe
+
+
+def plain(case: Case, adapter: Adapter, recipe: Recipe) -> Setup:
+    """The case's set-up, before its scenarios have changed it."""
+    fsdp = None if case.fsdp == UNSHARDED else case.fsdp
+    sharding = Sharding(fsdp, case.order or "before")
+    return Setup(adapter, recipe, sharding=sharding, world_size=case.world_size or 2)
 
 
 def apply(names: Sequence[str], setup: Setup) -> Setup:

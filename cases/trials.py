@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qfsdp_matrix.adapter import Adapter, BuiltIn, Recipe
-from qfsdp_matrix.suite import UNSHARDED, Announce, Case, Job, Outcome, SubjectError
+from qfsdp_matrix.suite import Announce, Case, Job, Outcome, SubjectError
 
 from . import scenarios
 from .kit import building
@@ -19,7 +19,7 @@ from .kit.check import Check
 from .kit.checks import CHECKS
 from .kit.judging import Reference, judge, run_reference
 from .kit.op_checks import OP_CHECKS
-from .kit.setups import Process, Setup, Sharding
+from .kit.setups import Process, Setup
 from .kit.verdict import Verdict
 from .stacks import accelerate_scenario as accelerate
 from .stacks import own_model
@@ -79,17 +79,15 @@ class KitTrial:
     def _plain(self) -> Setup:
         """Before the case's scenarios, and a user's model, have changed it."""
         job, case = self._job, self._job.case
-        fsdp = None if case.fsdp == UNSHARDED else case.fsdp
         # Without one, the two generations can share their references.
         has_own_call = _has_a_call_for_fsdp1(self._adapter, self._recipe)
-        return Setup(
-            self._adapter,
-            self._recipe,
-            Process(self._rank, job.step, self._device, job.scratch, self._stages.under_test),
-            Sharding(fsdp, case.order or "before"),
-            case.world_size or 2,
-            job.seed,
-            for_fsdp1=has_own_call and fsdp == "fsdp1",
+        return replace(
+            scenarios.plain(case, self._adapter, self._recipe),
+            process=Process(
+                self._rank, job.step, self._device, job.scratch, self._stages.under_test
+            ),
+            seed=job.seed,
+            for_fsdp1=has_own_call and case.fsdp == "fsdp1",
         )
 
     @cached_property

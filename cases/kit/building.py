@@ -3,17 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint import state_dict as states
 
 from . import models, tensors
 from .data import derive_seed, seed_torch
 from .lora import add_lora
 from .setups import Setup
-from .sharding import shard, sum_gradients_like_fsdp2
+from .sharding import assignments, sum_gradients_like_fsdp2
 from .subjects import Subject
 from .verdict import distance
 
@@ -144,7 +142,8 @@ def sharded(
         if setup.sharding.shard:
             setup.sharding.shard(setup, subject)
         else:
-            subject.model = wrap_and_shard(setup, subject.model, blocks, loading)
+            steps = assignments(setup.sharding, loading)
+            subject.model = setup.assign(steps, model=subject.model, blocks=blocks)["model"]
         if setup.param_dtype:
             subject.dtype, subject.cast = setup.dtype, shapes
         for step in setup.sharding.after_sharding:
@@ -157,19 +156,3 @@ def sharded(
             call = using or partial(setup.quantize, sharded=True)
             subject.model = call(subject.model, subject.calibrate)
     return subject
-
-
-def wrap_and_shard(setup: Setup, model: nn.Module, blocks: list[str], loading: bool) -> nn.Module:
-    broadcast = loading and setup.sharding.fsdp != "fsdp1"
-    state = model.state_dict() if broadcast and setup.process.rank == 0 else {}
-    for step in setup.sharding.before_sharding:
-        model = setup.run(step, model=model, blocks=blocks)
-    model = shard(setup, model, blocks, sync=loading)
-    if broadcast:
-        load_from_rank0(model, state)
-    return model
-
-
-def load_from_rank0(model: nn.Module, state: dict[str, Any]) -> None:
-    options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    states.set_model_state_dict(model, state, options=options)

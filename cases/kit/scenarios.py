@@ -67,8 +67,9 @@ def _mixed(dtype: torch.dtype) -> Scenario:
     def modify(setup: Setup) -> Setup:
         setup = replace(setup, param_dtype=dtype)
         if setup.sharding.fsdp == "fsdp1":
-            return _with_options(setup, mixed_precision=fsdp.MixedPrecision(param_dtype=dtype))
-        return _with_options(setup, mp_policy=fsdp.MixedPrecisionPolicy(dtype))
+            policy = partial(fsdp.MixedPrecision, param_dtype=dtype)
+            return _with_options(setup, mixed_precision=policy)
+        return _with_options(setup, mp_policy=partial(fsdp.MixedPrecisionPolicy, param_dtype=dtype))
 
     return Scenario(modify, sets=("param_dtype",))
 
@@ -88,7 +89,7 @@ def offload_policy() -> Any:
 
 def _cpu_offload(setup: Setup) -> Setup:
     if setup.sharding.fsdp == "fsdp1":
-        return _with_options(setup, cpu_offload=fsdp.CPUOffload(offload_params=True))
+        return _with_options(setup, cpu_offload=partial(fsdp.CPUOffload, offload_params=True))
     return _with_options(setup, offload_policy=offload_policy)
 
 
@@ -98,10 +99,10 @@ def recompute(model: nn.Module, blocks: list[str]) -> nn.Module:
     return model if blocks else checkpoint_wrapper(model)
 
 
-def compile_blocks(model: nn.Module, blocks: list[str], backend: str = "inductor") -> nn.Module:
+def compile_blocks(model: nn.Module, blocks: list[str], **options: str) -> nn.Module:
     never_fall_back_to_eager()
     for name in blocks or [""]:
-        model.get_submodule(name).compile(backend=backend)
+        model.get_submodule(name).compile(**options)
     return model
 
 
@@ -144,7 +145,8 @@ def _mixed_dtypes(setup: Setup) -> Setup:
 
 def _flat_params(setup: Setup) -> Setup:
     # A flat parameter is all frozen or all trainable, so users wrap their adapters apart.
-    return _with_options(setup.with_sharding(adapters_apart=True), use_orig_params=False)
+    apart = setup.with_sharding(adapters_apart=not setup.recipe.trainable)
+    return _with_options(apart, use_orig_params=False)
 
 
 def _hsdp(setup: Setup) -> Setup:

@@ -1,17 +1,17 @@
 """A set-up: everything that one rank needs to build a case's models. The defaults are `base`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import models
 from .subjects import Subject
@@ -39,14 +39,22 @@ class UnderTest(Protocol):
 Step = Callable[..., Any]
 """A top-level function in plain torch, or a `partial` of one. Cells run it, and scripts print it.
 
-It asks for what it needs by its parameters' names: `model`, `mesh`, `dtype` and `stage`, and also
-`blocks` (their names) before sharding, and `forward` (runs a batch) after it.
+It asks for what it needs by its parameters' names: `model`, `mesh`, `device`, `dtype` and `stage`,
+and also `blocks` (their names) before sharding, and `forward` (runs a batch) after it. A keyword of
+the `partial` that is itself a step stands for what that returns.
+"""
+
+Assignment = tuple[str, Step]
+"""A name, and the step that gives its value. Later steps may ask for it.
+
+A script has the step's body in its place. So its only `return` is its last statement, and the
+keywords of its `partial` are `**options`, which it passes on in a call of one line.
 """
 
 
 def needs(step: Step) -> list[str]:
     parameters = inspect.signature(step).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    return [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
 
 
 Load = Callable[[nn.Module, Callable[[nn.Module], nn.Module] | None, int], nn.Module]
@@ -68,6 +76,15 @@ class Process:
     """See `building.load_on_rank0`."""
 
 
+def mesh_of_all(device: torch.device) -> DeviceMesh:
+    return dist.init_device_mesh(device.type, (dist.get_world_size(),))
+
+
+def mesh_of_pairs(device: torch.device, **options: Any) -> DeviceMesh:
+    shape = dist.get_world_size() // 2, 2
+    return dist.init_device_mesh(device.type, shape, **options)
+
+
 @dataclass(frozen=True)
 class Sharding:
     """How the model under test is sharded. See `Setup.for_reference` for what a reference sees."""
@@ -87,7 +104,7 @@ class Sharding:
     """Shards a subject in place of the kit's own calls, and gives it the stack's `Driver`."""
     after_sharding: tuple[Step, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Keyword arguments for this generation of FSDP. A `Step` stands for what it returns."""
+    """Keyword arguments for this generation of FSDP. They may be steps."""
     float_options: Mapping[str, Any] = field(default_factory=dict)
     """Further ones, for the float model that `memory` compares with."""
     adapters_apart: bool = False
@@ -95,9 +112,9 @@ class Sharding:
     under_fix: bool = False
 
     @property
-    def on_a_sub_mesh(self) -> bool:
-        """FSDP gets only the dimension `dp` of the mesh."""
-        return "dp" in (self.mesh_names or ())
+    def make_mesh(self) -> Step:
+        names = self.mesh_names
+        return partial(mesh_of_pairs, mesh_dim_names=names) if names else mesh_of_all
 
 
 @dataclass(frozen=True)
@@ -140,9 +157,15 @@ class Setup:
 
     def run(self, step: Step, **given: Any) -> Any:
         """What is not `given` comes from this set-up."""
-        return step(
-            *(given[name] if name in given else getattr(self, name) for name in needs(step))
-        )
+        arguments = [given[name] if name in given else getattr(self, name) for name in needs(step)]
+        keywords = getattr(step, "keywords", {})
+        made = {name: self.run(each, **given) for name, each in keywords.items() if callable(each)}
+        return step(*arguments, **made)
+
+    def assign(self, assignments: Iterable[Assignment], **given: Any) -> dict[str, Any]:
+        for name, step in assignments:
+            given[name] = self.run(step, **given)
+        return given
 
     def for_reference(self, gradients: bool) -> "Setup":
         """Without `sharding`, but for the two facts that a reference imitates.
@@ -182,6 +205,10 @@ class Setup:
         return self.process.under_test
 
     @property
+    def device(self) -> torch.device:
+        return self.process.device
+
+    @property
     def float_dtype(self) -> torch.dtype:
         """Of the model that the adapter is given."""
         return getattr(torch, self.recipe.dtype)  # type: ignore[no-any-return]
@@ -215,9 +242,7 @@ class Setup:
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        names, ranks = self.sharding.mesh_names, dist.get_world_size()
-        shape = (ranks // 2, 2) if names else (ranks,)
-        return init_device_mesh(self.process.device.type, shape, mesh_dim_names=names)
+        return self.run(self.sharding.make_mesh)  # type: ignore[no-any-return]
 
     def rounded(self, weight: torch.Tensor) -> torch.Tensor:
         """Exact in both dtypes, so it cannot matter whether a library casts or quantizes first."""

@@ -7,13 +7,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 
 def parallelize(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
-    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}  # by your layers' names
     return parallelize_module(model, mesh["tp"], plan)
 
 
 def parallelize_with_adapters(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
-    pair, plan = mesh["tp"], {"up.base": ColwiseParallel(), "down.base": RowwiseParallel()}
-    parallelize_module(model, pair, plan)
+    plan = {"up.base": ColwiseParallel(), "down.base": RowwiseParallel()}  # by your layers' names
+    parallelize_module(model, pair := mesh["tp"], plan)
     up, down = model.get_submodule("up.lora"), model.get_submodule("down.lora")
     for lora, placements in ((up, (Replicate(), Shard(0))), (down, (Shard(1), Replicate()))):
         for name, placement in zip("ab", placements, strict=True):

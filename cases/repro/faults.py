@@ -1,6 +1,7 @@
 """The least that shows each kind of fault. A script holds the body of one of these functions.
 
-Each asks for what it needs by its parameters' names, which `programs.py` binds.
+A cell that raises gets the one that has its check's name. A wrong cell gets the one that asserts
+its cause, of those that begin so. Each asks for what it needs by its parameters' names.
 """
 
 import gc
@@ -40,50 +41,118 @@ def forward(model: Any, x: Any) -> None:
     model(x)
 
 
+def forward_is_quantized(floats: Any, model: Any, x: Any) -> None:
+    assert gap(model(x), floats(x)) > IDENTICAL, "the model is not quantized"
+
+
+def forward_matches(unsharded: Any, model: Any, x: Any, batch: Any, allowed: float) -> None:
+    output = model(batch(-1)).detach()
+    dist.broadcast(on_rank_0 := output.clone(), 0)
+    assert gap(output, on_rank_0) <= allowed, "the ranks disagree on a shared input"
+    off = gap(model(x), unsharded(x))
+    assert off <= allowed, f"the output differs from the reference: by {off:.2g} (relative L2)"
+
+
 def inference(model: Any, x: Any) -> None:
     with torch.no_grad():
         for _ in range(3):
             model.eval()(x)
 
 
-def without_grad(model: Any, x: Any) -> None:
-    with torch.no_grad():
-        model(x)
-
-
 def backward(model: Any, x: Any) -> None:
     model(x).square().mean().backward()
+    for name, p in model.named_parameters():
+        fits = p.grad is None or p.grad.numel() == p.detach().numel()
+        assert fits, f"a weight is not sharded: the gradient of {name} is a shard"
 
 
-def trains(model: Any, x: Any, sgd: Any, adamw: Any, step: Any) -> None:
+def backward_trains_the_same(unsharded: Any, model: Any, x: Any) -> None:
+    model(x)
+    got = {clean_name(name) for name, p in model.named_parameters() if p.requires_grad}
+    wanted = {name for name, p in unsharded.named_parameters() if p.requires_grad}
+    assert got == wanted, f"other parameters are trainable: {sorted(got ^ wanted)} differ"
+
+
+def optimizer(model: Any, x: Any, sgd: Any, adamw: Any, step: Any) -> None:
     for optimizer in (sgd(model), adamw(model)):
         step(model, optimizer, x)
         step(model, optimizer, x)
 
 
-def accumulates(model: Any, x: Any, sgd: Any, step: Any) -> None:
+def optimizer_keeps_the_tie(model: Any) -> None:
+    assert model.embed.weight is model.head.weight, "a tie is broken, without FSDP too"
+
+
+def training_loop(model: Any, x: Any, sgd: Any, step: Any) -> None:
     step(model, optimizer := sgd(model), x)
     with getattr(model, "no_sync", nullcontext)():
         model(x).square().mean().backward()
     step(model, optimizer, x)
 
 
-def saves(model: Any) -> None:
-    states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
+def training_loop_matches(
+    unsharded: Any, model: Any, batch: Any, sgd: Any, step: Any, allowed: float
+) -> None:
+    x, start = batch(-1), unsharded(batch(-1)).detach()
+    step(unsharded, sgd(unsharded), x)
+    step(model, sgd(model), x)
+    off = gap(model(x) - start, unsharded(x) - start)
+    assert off <= allowed, f"an update differs from the reference: by {off:.2g} in the output"
 
 
-def is_usable(unsharded: Any, model: Any, x: Any, folder: str) -> None:
-    model(x).square().mean().backward()
-    states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
-    dcp.save(state := states.get_model_state_dict(model), checkpoint_id=folder)
-    dcp.load(state, checkpoint_id=folder)
-    dcp.load(unsharded.state_dict(), checkpoint_id=folder)  # as at another world size
-    for weight in unsharded.parameters():
-        if hasattr(weight, "__tensor_flatten__"):
-            assert hasattr(weight, "fsdp_pre_all_gather"), "the weight has no all-gather hooks"
+def memory(unsharded: Any, model: Any, x: Any, size: int) -> None:
+    whole = {name: sum(t.nbytes for t in parts(p)) for name, p in unsharded.named_parameters()}
+    for name, p in model.named_parameters():
+        held: list[Any] = [None] * size
+        dist.all_gather_object(held, sum(t.nbytes for t in parts(p)))
+        limit = COPIES * max(whole.get(clean_name(name), sum(held)), TABLES)
+        assert sum(held) <= limit, f"a weight is not sharded: the ranks hold {held} bytes of {name}"
+    with torch.no_grad():
+        model(x)
 
 
-def reshards(model: Any, x: Any, folder: str) -> None:
+def memory_is_saved(build: Any) -> None:
+    kept, held = [], []
+    for quantized in (True, False):
+        before = bytes_alive()
+        kept.append(build(quantized=quantized))
+        held.append(bytes_alive() - before)
+    assert held[0] <= (1 - SAVING) * held[1], f"quantizing saves no memory: {held} bytes"
+
+
+def state_memory(model: Any, x: Any, adamw: Any, step: Any) -> None:
+    held = []
+    for optimizer in (adamw(model), torch.optim.AdamW(model.parameters())):
+        step(model, optimizer, x)
+        held.append(sum(t.nbytes for each in tree_leaves(optimizer.state) for t in parts(each)))
+    assert held[0] <= (1 - SAVING) * held[1], f"quantizing saves no memory: {held} bytes of state"
+
+
+def state_dict(unsharded: Any, model: Any) -> None:
+    got = states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
+    missing = unsharded.state_dict().keys() - got.keys()
+    assert not missing, f"the state dict lacks entries: {sorted(missing)}"
+
+
+def state_dict_matches(unsharded: Any, wanted: Any, model: Any, allowed: float) -> None:
+    got = states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
+    for key, entry in sorted(wanted.items()):
+        both = parts(got.get(key, entry)), parts(entry)
+        ours, theirs = ([(t.dtype, t.shape) for t in each] for each in both)
+        if len(ours) == 1 and hasattr(entry, "__tensor_flatten__"):
+            assert ours == theirs, f"the state dict holds another kind of tensor: {key}"
+        alike = ours == theirs and not any(off > allowed for off in map(gap, *both))
+        assert alike, f"the state dict holds other values: in {key}"
+
+
+def checkpoint(model: Any, other: Any, x: Any, folder: str, allowed: float) -> None:
+    dcp.save(states.get_model_state_dict(model), checkpoint_id=folder)
+    dcp.load(state := states.get_model_state_dict(other), checkpoint_id=folder)
+    states.set_model_state_dict(other, state)
+    assert gap(other(x), model(x)) <= allowed, "the checkpoint does not restore the model"
+
+
+def reshard(model: Any, x: Any, folder: str) -> None:
     if os.path.exists(f"{folder}/.metadata"):
         dcp.load(state := states.get_model_state_dict(model), checkpoint_id=folder)
         states.set_model_state_dict(model, state)
@@ -92,14 +161,7 @@ def reshards(model: Any, x: Any, folder: str) -> None:
     model(x)
 
 
-def restores(model: Any, other: Any, x: Any, folder: str, allowed: float) -> None:
-    dcp.save(states.get_model_state_dict(model), checkpoint_id=folder)
-    dcp.load(state := states.get_model_state_dict(other), checkpoint_id=folder)
-    states.set_model_state_dict(other, state)
-    assert gap(other(x), model(x)) <= allowed, "the checkpoint does not restore the model"
-
-
-def resumes(
+def resume(
     model: Any, other: Any, x: Any, folder: str, adamw: Any, step: Any, allowed: float
 ) -> None:
     step(model, saved := adamw(model), x)
@@ -114,116 +176,33 @@ def resumes(
     assert gap(other(x), model(x)) <= allowed, "the resumed run goes another way"
 
 
-def is_quantized(floats: Any, model: Any, x: Any) -> None:
-    assert gap(model(x), floats(x)) > IDENTICAL, "the model is not quantized"
-
-
-def matches(unsharded: Any, model: Any, x: Any, allowed: float) -> None:
-    off = gap(model(x), unsharded(x))
-    assert off <= allowed, f"the output differs from the reference: by {off:.2g} (relative L2)"
-
-
-def ranks_agree(model: Any, batch: Any, allowed: float) -> None:
-    output = model(batch(-1)).detach()
-    dist.broadcast(on_rank_0 := output.clone(), 0)
-    assert gap(output, on_rank_0) <= allowed, "the ranks disagree on a shared input"
-
-
-def same_train(unsharded: Any, model: Any, x: Any) -> None:
-    model(x)
-    got = {clean_name(name) for name, p in model.named_parameters() if p.requires_grad}
-    wanted = {name for name, p in unsharded.named_parameters() if p.requires_grad}
-    assert got == wanted, f"other parameters are trainable: {sorted(got ^ wanted)} differ"
-
-
-def gradients_fit(model: Any, x: Any) -> None:
-    model(x).square().mean().backward()
-    for name, p in model.named_parameters():
-        fits = p.grad is None or p.grad.numel() == p.detach().numel()
-        assert fits, f"a weight is not sharded: the gradient of {name} is a shard"
-
-
-def updates_alike(
-    unsharded: Any, model: Any, batch: Any, sgd: Any, step: Any, allowed: float
-) -> None:
-    x, start = batch(-1), unsharded(batch(-1)).detach()
-    step(unsharded, sgd(unsharded), x)
-    step(model, sgd(model), x)
-    off = gap(model(x) - start, unsharded(x) - start)
-    assert off <= allowed, f"an update differs from the reference: by {off:.2g} in the output"
-
-
-def stays_finite(model: Any, x: Any, adamw: Any, step: Any) -> None:
+def adapter_resume_is_finite(model: Any, x: Any, adamw: Any, step: Any) -> None:
     step(model, adamw(model), x)
     assert model(x).isfinite().all(), "the reference is not finite: a step gives NaN or Inf"
 
 
-def keeps_the_tie(model: Any) -> None:
-    assert model.embed.weight is model.head.weight, "a tie is broken, without FSDP too"
+def fsdp2_dispatch(unsharded: Any, model: Any, x: Any, folder: str) -> None:
+    model(x).square().mean().backward()
+    states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
+    dcp.save(state := states.get_model_state_dict(model), checkpoint_id=folder)
+    dcp.load(state, checkpoint_id=folder)
+    dcp.load(unsharded.state_dict(), checkpoint_id=folder)  # as at another world size
+    for weight in unsharded.parameters():
+        if hasattr(weight, "__tensor_flatten__"):
+            assert hasattr(weight, "fsdp_pre_all_gather"), "the weight has no all-gather hooks"
 
 
-def is_sharded(unsharded: Any, model: Any, size: int) -> None:
-    whole = {name: sum(t.nbytes for t in parts(p)) for name, p in unsharded.named_parameters()}
-    for name, p in model.named_parameters():
-        held: list[Any] = [None] * size
-        dist.all_gather_object(held, sum(t.nbytes for t in parts(p)))
-        limit = COPIES * max(whole.get(clean_name(name), sum(held)), TABLES)
-        assert sum(held) <= limit, f"a weight is not sharded: the ranks hold {held} bytes of {name}"
-
-
-def saves_memory(build: Any) -> None:
-    kept, held = [], []
-    for quantized in (True, False):
-        before = bytes_alive()
-        kept.append(build(quantized=quantized))
-        held.append(bytes_alive() - before)
-    assert held[0] <= (1 - SAVING) * held[1], f"quantizing saves no memory: {held} bytes"
-
-
-def state_saves_memory(model: Any, x: Any, adamw: Any, step: Any) -> None:
-    held = []
-    for optimizer in (adamw(model), torch.optim.AdamW(model.parameters())):
-        step(model, optimizer, x)
-        held.append(sum(t.nbytes for each in tree_leaves(optimizer.state) for t in parts(each)))
-    assert held[0] <= (1 - SAVING) * held[1], f"quantizing saves no memory: {held} bytes of state"
-
-
-def saves_every_key(unsharded: Any, model: Any) -> None:
-    options = states.StateDictOptions(full_state_dict=True)
-    missing = unsharded.state_dict().keys() - states.get_model_state_dict(model, options=options)
-    assert not missing, f"the state dict lacks entries: {sorted(missing)}"
-
-
-def saves_alike(unsharded: Any, wanted: Any, model: Any, allowed: float) -> None:
-    got = states.get_model_state_dict(model, options=states.StateDictOptions(full_state_dict=True))
-    for key, entry in sorted(wanted.items()):
-        both = parts(got.get(key, entry)), parts(entry)
-        ours, theirs = ([(t.dtype, t.shape) for t in each] for each in both)
-        if len(ours) == 1 and hasattr(entry, "__tensor_flatten__"):
-            assert ours == theirs, f"the state dict holds another kind of tensor: {key}"
-        alike = ours == theirs and not any(off > allowed for off in map(gap, *both))
-        assert alike, f"the state dict holds other values: in {key}"
-
-
-def op_runs(call: Any, w: Any, v: Any) -> None:
-    call(w, v)
-
-
-def op_can_be_read(call: Any, w: Any, v: Any, values: Any) -> None:
+def op(call: Any, w: Any, v: Any, values: Any) -> None:
     for piece in tree_leaves(call(w, v)):
         if type(piece) is type(w):
             values(piece)
 
 
-def op_keeps_the_type(call: Any, w: Any, v: Any) -> None:
-    for piece in tree_leaves(call(w, v)):
-        kept = type(piece) is type(w) or type(w) is torch.nn.Parameter
-        assert kept, f"an op drops the quantized type: it gives a {type(piece)}"
-
-
-def op_keeps_the_values(call: Any, w: Any, v: Any, values: Any) -> None:
+def op_matches(call: Any, w: Any, v: Any, values: Any) -> None:
     wanted = tree_leaves(call(values(w), values(v)))
     for piece, target in zip(tree_leaves(call(w, v)), wanted, strict=True):
+        kept = type(piece) is type(w) or type(w) is torch.nn.Parameter
+        assert kept, f"an op drops the quantized type: it gives a {type(piece)}"
         assert piece.shape == target.shape, f"an op gives another shape: {piece.shape}"
         assert piece.dtype == target.dtype, f"an op ignores the dtype: it gives {piece.dtype}"
         is_cast = target.dtype != w.dtype  # which may round
@@ -237,27 +216,3 @@ def op_keeps_the_bytes(call: Any, w: Any, v: Any) -> None:
 def op_takes_the_scales(call: Any, w: Any, v: Any, model: Any, other: Any, x: Any) -> None:
     call(w, v)
     assert torch.equal(model(x), other(x)), "an op leaves the scales behind"
-
-
-# A cell that raises gets its check's first. A wrong one gets the one that asserts its cause.
-BY_CHECK: dict[str, list[Any]] = {
-    "forward": [forward, is_quantized, matches, ranks_agree],
-    "inference": [inference],
-    "backward": [backward, same_train, gradients_fit],
-    "optimizer": [trains, keeps_the_tie, updates_alike],
-    "training_loop": [accumulates, updates_alike],
-    "memory": [without_grad, is_sharded, saves_memory],
-    "state_dict": [saves, saves_every_key, saves_alike],
-    "checkpoint": [restores],
-    "reshard": [reshards],
-    "resume": [resumes],
-    "adapter_resume": [None, stays_finite],
-    "fsdp2_dispatch": [is_usable],
-    "op": [
-        op_runs,
-        op_keeps_the_type,
-        op_keeps_the_values,
-        op_keeps_the_bytes,
-        op_takes_the_scales,
-    ],
-}

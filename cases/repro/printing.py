@@ -1,120 +1,111 @@
 """Prints the functions that cells run, with the imports and constants that they use."""
 
-import dataclasses
+import ast
+import builtins
 import enum
 import inspect
 import json
 import symtable
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
-import torch
-from torch.distributed import fsdp
-
-from qfsdp_matrix import shardable
-
-_PRINTED = ("qfsdp_cases", "qfsdp_adapters")
-_HOMES = {"fsdp": fsdp, "shardable": shardable, "torch.optim": torch.optim}
-_WIDEST_CALL = 84
+_PLAIN = (int, float, str, tuple, list, dict)
 source_of = cache(inspect.getsource)
 
 
-def indent(lines: list[str]) -> list[str]:
+def is_ours(value: Any) -> bool:
+    return getattr(value, "__module__", "").startswith(("qfsdp_cases", "qfsdp_adapters"))
+
+
+def indent(*lines: str) -> list[str]:
     return [textwrap.indent(line, "    ") for line in lines]
 
 
 def spelled(name: str, arguments: list[str]) -> str:
     line = f"{name}({', '.join(arguments)})"
-    if len(line) <= _WIDEST_CALL and "\n" not in line:
+    if len(line) <= 90 and "\n" not in line:
         return line
-    return "\n".join([f"{name}(", *indent([f"{each}," for each in arguments]), ")"])
+    return "\n".join([f"{name}(", *indent(*(f"{each}," for each in arguments)), ")"])
 
 
 @cache
 def global_names(code: str) -> list[str]:
     """Those that the code reads, and does not bind itself."""
+    scopes = [symtable.symtable(code, "printed", "exec")]
+    bound = {each.get_name() for each in scopes[0].get_symbols() if each.is_local()}
+    for scope in scopes:  # it grows
+        scopes += scope.get_children()
+    read = (each.get_name() for s in scopes for each in s.get_symbols() if each.is_global())
+    return [name for name in read if name not in bound and name not in vars(builtins)]
 
-    def read_in(scope: symtable.SymbolTable) -> Iterator[str]:
-        yield from (each.get_name() for each in scope.get_symbols() if each.is_global())
-        for child in scope.get_children():
-            yield from read_in(child)
 
-    top = symtable.symtable(code, "printed", "exec")
-    bound = {each.get_name() for each in top.get_symbols() if each.is_local()}
-    return [name for name in dict.fromkeys(read_in(top)) if name not in bound]
+def _import(name: str, value: Any) -> tuple[str, str]:
+    """A module, and what is taken from it, if anything."""
+    if callable(value):
+        homes = accumulate(value.__module__.split("."), "{}.{}".format)
+        return next(home for home in homes if vars(sys.modules[home]).get(name) is value), name
+    package, _, last = getattr(value, "__name__", name).rpartition(".")
+    return (package, last if last == name else f"{last} as {name}") if package else (name, "")
 
 
 class Printer:
-    def __init__(self) -> None:
-        self.imports: set[tuple[str, str]] = set()
-        """A module, and what is taken from it, if anything."""
-        self._constants: dict[str, str] = {}
-        self.definitions: list[str] = []
-        self._bound: dict[str, Any] = {}
+    def __init__(self, **names: Any) -> None:
+        self.names = names
+        self.sources: dict[str, str] = {}
 
     def call(self, function: Any, *arguments: str) -> str:
         """The arguments are code. A `partial` adds its own."""
-        function, given = inspect.unwrap(function), {}
-        if isinstance(function, partial):
-            arguments = (*map(self.value, function.args), *arguments)
-            function, given = function.func, function.keywords
-        keywords = [f"{name}={self.value(value)}" for name, value in given.items()]
-        return spelled(self.value(function), [*arguments, *keywords])
+        first = map(self.value, getattr(function, "args", ()))
+        last = [f"{k}={self.value(v)}" for k, v in getattr(function, "keywords", {}).items()]
+        return spelled(self.value(getattr(function, "func", function)), [*first, *arguments, *last])
 
     def value(self, value: Any) -> str:
-        if isinstance(value, str):
-            return json.dumps(value)
         if isinstance(value, enum.Enum):
             return f"{self.value(type(value))}.{value.name}"
         if callable(value):
-            name: str = value.__name__
-            home = next((n for n in _HOMES if getattr(_HOMES[n], name, None) is value), None)
-            self.take(_HOMES if home else {name: value}, home or name)
-            return f"{home}.{name}" if home else name
-        if dataclasses.is_dataclass(value):
-            kind: Any = type(value)
-            usual = vars(kind())
-            changed = {name: v for name, v in vars(value).items() if v != usual[name]}
-            return self.call(partial(kind, **changed))
-        return repr(value)
+            self.take({value.__name__: value}, value.__name__)
+            return str(value.__name__)
+        return json.dumps(value) if isinstance(value, str | list) else repr(value)
+
+    def body(self, function: Any) -> str:
+        self.take(vars(inspect.getmodule(function)), source := source_of(function))
+        first = ast.parse(source).body[0].body[0]  # type: ignore[attr-defined]
+        return textwrap.dedent("\n".join(source.splitlines()[first.lineno - 1 :]))
+
+    def define(self, signature: str, *lines: str) -> None:
+        """A function that exists only in print, and only where it is called."""
+        self.sources[signature.split("(")[0]] = "\n".join([f"def {signature}:", *indent(*lines)])
 
     def take(self, namespace: Mapping[str, Any], code: str) -> None:
-        """Add what the code uses of the namespace."""
+        """Note what the code's names stand for. One that stands for nothing is a module's."""
         for name in filter(namespace.__contains__, global_names(code)):
-            if name not in self._bound:
-                self._bound[name] = namespace[name]
-                self._add(name, namespace[name])
-            elif self._bound[name] != namespace[name]:
+            if self.names.setdefault(name, namespace[name]) != namespace[name]:
                 raise ValueError(f"a script needs two things that are named `{name}`: rename one")
 
-    def _add(self, name: str, value: Any) -> None:
-        if inspect.ismodule(value):
-            package, _, last = value.__name__.rpartition(".")
-            taken = last if last == name else f"{last} as {name}"
-            self.imports.add((package, taken) if package else (name, ""))
-        elif not callable(value):
-            self._constants[name] = self.value(value)
-        elif value.__module__.startswith(_PRINTED):
-            self.take(vars(sys.modules[value.__module__]), source_of(value))
-            self.definitions.append(source_of(value).rstrip())
-        else:
-            parts = value.__module__.split(".")
-            homes = (".".join(parts[: end + 1]) for end in range(len(parts)))
-            public = next(h for h in homes if vars(sys.modules[h]).get(name) is value)
-            self.imports.add((public, name))
+    def used(self, code: str) -> Iterator[str]:
+        """Each name comes after those that its definition uses."""
+        for name in global_names(code):
+            if is_ours(value := self.names.get(name)):
+                self.sources[name] = source_of(value).rstrip()
+                self.take(vars(inspect.getmodule(value)), self.sources[name])
+            yield from (*self.used(self.sources.get(name, "")), name)
 
-    def constant_line(self) -> str:
-        names, values = ", ".join(self._constants), ", ".join(self._constants.values())
-        return f"{names} = {values}\n" if names else ""
-
-    def import_lines(self) -> str:
-        """The standard library's, and then the others'."""
-        groups: dict[bool, list[str]] = {True: [], False: []}
-        for is_from, module in sorted({(bool(name), module) for module, name in self.imports}):
-            names = ", ".join(sorted(name for m, name in self.imports if m == module and name))
-            line = f"from {module} import {names}" if is_from else f"import {module}"
-            groups[module.partition(".")[0] in sys.stdlib_module_names].append(line)
-        return "\n\n".join("\n".join(lines) for lines in groups.values() if lines)
+    def program(self, code: str, given: Collection[str]) -> str:
+        """The code, after all that it uses and is not `given`."""
+        used = [name for name in dict.fromkeys(self.used(code)) if name not in given]
+        constants = [name for name in used if isinstance(self.names.get(name), _PLAIN)]
+        others = {*used} - {*constants} - self.sources.keys()
+        imports = sorted(_import(name, self.names.get(name)) for name in others)
+        head = [f"import {module}" for module, taken in imports if not taken]
+        for home in dict.fromkeys(module for module, taken in imports if taken):
+            names = [taken for module, taken in imports if module == home and taken]
+            head.append(f"from {home} import {', '.join(names)}")
+        if constants:
+            values = ", ".join(self.value(self.names[name]) for name in constants)
+            head += ["", f"{', '.join(constants)} = {values}"]
+        definitions = [self.sources[name] for name in used if name in self.sources]
+        return "\n\n\n".join(["\n".join(head), *definitions, code])

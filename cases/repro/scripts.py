@@ -2,8 +2,8 @@
 
 import inspect
 import re
-import textwrap
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -17,13 +17,12 @@ from ..kit import models, ops
 from ..kit.checks import CHECKS
 from ..kit.op_checks import OP_CHECKS
 from . import faults, programs
-from .printing import indent, source_of
-from .steps import Steps
+from .printing import indent, is_ours, source_of
+from .steps import STACKS, Steps
 
 MOST_LINES = 160
 _TEMPLATE = Template(Path(__file__).with_name("script.txt").read_text(encoding="utf-8"))
-_ALWAYS = ("faulthandler", "os", "sys", "tempfile", "time", "traceback", "torch")
-_TRAIN = ("backward", "optimizer", "training_loop")
+_ALSO_WITHOUT_FSDP = ("backward", "optimizer", "training_loop", "state_dict")
 # In these, a short comparison would lack something that the cell's reference has.
 _NO_COMPARISON = {"rank0_load", "sub_mesh", "inductor"}
 
@@ -32,15 +31,13 @@ def script(
     case: Case, check: str, adapter: Adapter, recipe: Recipe, seed: int, seen: Outcome | None
 ) -> str | None:
     """None if the fault that was `seen` has no short form."""
-    if not seen:
+    if not seen or not is_ours(adapter) or {*STACKS, "shardable"} & {*case.scenarios}:
         return None
-    heading = case.cell(check)
+    heading = [case.cell(check), *(f"  lacks {name}" for name in seen.metrics.get("missing", ()))]
+    heading.append("Exits 0 if this fault is gone, 1 if it is not, and 125 if it cannot tell.")
     if check == ops.DISPATCH:
-        heading += "".join(f"\n#   lacks {name}" for name in seen.metrics.get("missing", ()))
         case = replace(case, fsdp="fsdp2", order="before", scenario="single_unit", world_size=2)
     steps = Steps(case, adapter, recipe)
-    if not steps.calls or steps.framework or {"diffusers", "shardable"} & {*case.scenarios}:
-        return None
     if not (fault := _fault(steps, check, seen)):
         return None
     # LoRA takes many lines, and a model with blocks has a norm that can train in its place. But
@@ -48,8 +45,8 @@ def script(
     meets_shards = (case.fsdp, case.order, seen.stage) == ("fsdp1", "after", "quantize")
     is_small = not models.block_names(steps.setup.model.build())
     for lora in (True, False) if is_small or meets_shards else (False,):
-        parts = _parts(Steps(case, adapter, recipe, lora), check, seed, seen, fault)
-        spaced = _TEMPLATE.substitute(parts, cell=heading)
+        code = _program(Steps(case, adapter, recipe, lora), check, seed, seen, fault)
+        spaced = "".join(f"# {line}\n" for line in heading) + code
         for text in (spaced, spaced.replace("\n\n\n", "\n\n")):
             if text.count("\n") <= MOST_LINES:
                 return text
@@ -57,79 +54,57 @@ def script(
 
 
 def _fault(steps: Steps, check: str, seen: Outcome) -> Any:
-    case, recipe = steps.case, steps.recipe
-    known = faults.BY_CHECK["op" if case.is_op else check]
-    raising, has_scales = known[0], recipe.weight == "tensor" and recipe.saves_memory
-    restores = check in ("checkpoint", "reshard") and steps.calls and steps.calls.restore
-    if restores and seen.stage == check:  # the library saves more than the state dict
-        return None
+    is_state = check == "memory" and steps.recipe.optimizer_state
+    name = "op" if check in ops.OPS else "state_memory" if is_state else check
+    if seen.stage == check in ("checkpoint", "reshard") and steps.calls and steps.calls.restore:
+        return None  # the library saves more than the state dict
     if seen.status == "wrong":
         has_replicas = check == "memory" and steps.setup.sharding.mesh_names
         needs_the_policy = steps.setup.param_dtype and re.search("off by|codes", seen.message)
-        if has_replicas or needs_the_policy or _NO_COMPARISON.intersection(case.scenarios):
+        if has_replicas or needs_the_policy or _NO_COMPARISON & {*steps.case.scenarios}:
             return None
         cause = seen.message.partition(": ")[0]
-        fault = next((f for f in known if f and cause and f'"{cause}' in source_of(f)), None)
-        if fault is faults.op_keeps_the_values and not has_scales:
-            return None
-        is_state = fault is faults.saves_memory and recipe.optimizer_state
-        return faults.state_saves_memory if is_state else fault
+        own = (fault for key, fault in vars(faults).items() if key.startswith(name))
+        return next((fault for fault in own if cause and f'"{cause}' in source_of(fault)), None)
     if seen.status not in ("error", "crash", "hang") or seen.stage == "import":
         return None
-    if case.is_op:
-        return faults.op_can_be_read if has_scales and ops.OPS[check].keeps != "shape" else raising
-    needs_its_own_call = seen.stage == "reference" and check in (*_TRAIN, "state_dict")
+    needs_its_own_call = seen.stage == "reference" and check in _ALSO_WITHOUT_FSDP
     in_a_later_launch = check == "reshard" and seen.stage != "reference"
-    if check not in (seen.stage, ops.DISPATCH) and not (needs_its_own_call or in_a_later_launch):
-        return faults.forward  # it fails while the model is built
-    return faults.trains if check == "memory" and recipe.optimizer_state else raising
+    if seen.stage == check or check in OP_CHECKS or needs_its_own_call or in_a_later_launch:
+        return vars(faults).get(name)
+    return faults.forward  # it fails while the model is built
 
 
-def _parts(steps: Steps, check: str, seed: int, seen: Outcome, fault: Any) -> dict[str, object]:
-    case, op = steps.case, ops.OPS.get(check)
-    launches = (OP_CHECKS | CHECKS)[check].launches(case.world_size or 1)
-    needs_fsdp = seen.stage != "reference" or check == ops.DISPATCH or steps.setup.param_dtype
-    grouped = op.ranks > 1 if op else bool(needs_fsdp)
-    lines, body = [*programs.check_lines(steps, fault, seed, grouped)], programs.body(steps, fault)
-    if op:
-        lines += programs.for_each_call(steps, op, seen.message, body)
+def _program(steps: Steps, check: str, seed: int, seen: Outcome, fault: Any) -> str:
+    programs.define_helpers(steps, fault)
+    promise = f"{check} keeps the weight's type, and gives what it does on the dequantized weight"
+    if op := ops.OPS.get(check):
+        lines = programs.on_a_weight(steps, fault, op, seen.message)
     else:
-        lines.append(body)
-    lines += ["dist.barrier()"] if grouped else []
-    check_code = "\n".join(lines)
-    own = programs.with_helpers(
-        steps, fault, check_code, programs.build(steps, fault, seed, grouped)
+        sharded = seen.stage != "reference" or check == ops.DISPATCH or steps.setup.param_dtype
+        lines = programs.on_a_model(steps, fault, seed, bool(sharded))
+    if check in CHECKS:
+        said = str(inspect.getdoc(inspect.getmodule(CHECKS[check].verify))).splitlines()[0]
+        promise = said[0].lower() + said[1:].rstrip(".")
+    launches = (OP_CHECKS | CHECKS)[check].launches(steps.case.world_size or 1)
+    code = _TEMPLATE.substitute(
+        check="\n".join(indent(*indent(*lines))),
+        preload="\n".join(indent(*indent(*_preload(steps)))),
+        launches=list(launches),
+        most_ranks=max(launches),
+        patience=600 if "inductor" in steps.case.scenarios else 120,
+        expected=promise if seen.status == "wrong" else "no error, crash or hang",
     )
-    preload = _preload(steps)
-    steps.imports |= {(name, "") for name in _ALWAYS}
-    steps.imports |= {("torch", "multiprocessing as mp"), ("importlib.metadata", "version")}
-    return {
-        "imports": steps.import_lines(),
-        "constants": steps.constant_line(),
-        "definitions": "\n\n\n".join([*steps.definitions, *own]),
-        "check": textwrap.indent(check_code, " " * 8),
-        "preload": "\n".join(indent(indent(preload))),
-        "launches": list(launches),
-        "most_ranks": max(launches),
-        "patience": 600 if "inductor" in case.scenarios else 120,
-        "expected": _promise(check) if seen.status == "wrong" else "no error, crash or hang",
-    }
-
-
-def _promise(check: str) -> str:
-    if check not in CHECKS:
-        return f"{check} keeps the weight's type, and gives what it does on the dequantized weight"
-    said = inspect.getdoc(inspect.getmodule(CHECKS[check].verify)) or check
-    return said[0].lower() + said[1:].partition("\n")[0].rstrip(".")
+    return steps.program(code, given=["device"])
 
 
 def _preload(steps: Steps) -> list[str]:
     """If one of these lines raises, the script cannot tell."""
-    adapter, recipe = steps.setup.adapter, steps.recipe
+    adapter, read = steps.setup.adapter, steps.value(version)
     packages = dict.fromkeys(Requirement(n).name for n in ("torch", *adapter.packages))
     lines = [f"import {module}  # noqa: F401" for module in adapter.modules[:1]]
-    lines.append("print({})".format(", ".join(f'"{n}", version("{n}")' for n in packages)))
-    if needed := recipe.cuda_capability:
+    lines.append("print({})".format(", ".join(f'"{n}", {read}("{n}")' for n in packages)))
+    if needed := steps.recipe.cuda_capability:
         lines.append(f"assert torch.cuda.get_device_capability() >= {needed}, 'the GPU is too old'")
     if steps.calls and steps.calls.build:
         lines.append(steps.call(steps.calls.build, "device.type"))

@@ -2,25 +2,25 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import peft
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, utils
 from accelerate.state import AcceleratorState, GradientState
+from peft.utils.other import fsdp_auto_wrap_policy
 from torch import Tensor, nn
 from torch.distributed import fsdp
 
 from qfsdp_matrix import shardable
 
 from ..kit import models, scenarios
-from ..kit.setups import HarnessFault, Setup
+from ..kit.setups import Assignment, HarnessFault, Setup
 from ..kit.subjects import Subject
 from . import accelerate_on_cpu, pretrained
 from .exporting import PretrainedDriver
@@ -119,31 +119,38 @@ def _load_as_launched(asked: Setup, model: nn.Module, quantize: Any, seed: int) 
         return pretrained.load(asked, model, quantize, seed)
 
 
-def _wrap_policy(setup: Setup, model: nn.Module) -> Any:
-    if policy := setup.sharding.options.get("auto_wrap_policy"):
-        return setup.run(policy, model=model)
-    if setup.sharding.fsdp == "fsdp1" and isinstance(model, peft.PeftModel):
-        return peft.utils.other.fsdp_auto_wrap_policy(model)
-    return "transformer_based_wrap"
+def make_accelerator(plugin: Any, **options: Any) -> Any:
+    return Accelerator(fsdp_plugin=plugin, **options)
 
 
-def fsdp_plugin(asked: Setup, setup: Setup, model: nn.Module) -> Any:
-    first = setup.sharding.fsdp == "fsdp1"
-    return FullyShardedDataParallelPlugin(
-        fsdp_version=1 if first else 2,
-        auto_wrap_policy=_wrap_policy(setup, model),
-        activation_checkpointing=scenarios.recompute in asked.sharding.before_sharding,
-        cpu_ram_efficient_loading=asked.sharding.rank0_load,
-        use_orig_params=setup.sharding.options.get("use_orig_params", True) if first else None,
-    )
+def shared_options(asked: Setup) -> dict[str, Any]:
+    """Those that accelerate's plugin and `Trainer` both take."""
+    options = {
+        "activation_checkpointing": scenarios.recompute in asked.sharding.before_sharding,
+        "cpu_ram_efficient_loading": asked.sharding.rank0_load,
+    }
+    if asked.sharding.fsdp == "fsdp1":
+        options["use_orig_params"] = asked.sharding.options.get("use_orig_params", True)
+    return options
+
+
+def assignments(asked: Setup) -> Iterator[Assignment]:
+    first = asked.sharding.fsdp == "fsdp1"
+    policy: Any = "transformer_based_wrap"
+    if first and not asked.recipe.trainable:
+        policy = fsdp_auto_wrap_policy
+    policy = asked.sharding.options.get("auto_wrap_policy", policy)
+    options = {"fsdp_version": 1 if first else 2, "auto_wrap_policy": policy}
+    precision = "bf16" if asked.param_dtype else "no"
+    yield "plugin", partial(FullyShardedDataParallelPlugin, **options, **shared_options(asked))
+    yield "accelerator", partial(make_accelerator, mixed_precision=precision)
 
 
 def _prepare(asked: Setup, setup: Setup, subject: Subject) -> AccelerateDriver:
-    plugin = fsdp_plugin(asked, setup, subject.model)
-    precision = "bf16" if setup.param_dtype else "no"
-    accelerator = Accelerator(fsdp_plugin=plugin, mixed_precision=precision)
+    made = setup.assign(assignments(asked), model=subject.model)
+    accelerator = made["accelerator"]
     if setup.process.device.type == "cpu":
-        accelerate_on_cpu.use_fsdp(accelerator, plugin)
+        accelerate_on_cpu.use_fsdp(accelerator, made["plugin"])
     if setup.sharding.fsdp == "fsdp1":
         subject.model = accelerator.prepare(subject.model)
         return AccelerateDriver(accelerator, [])
@@ -160,6 +167,7 @@ def _shard_as_launched(prepare: Prepare, asked: Setup, setup: Setup, subject: Su
     # accelerate keeps one state for the process, and each check has its own model and group.
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    asked = asked.with_sharding(options=setup.sharding.options)  # `memory` adds to them
     with launched(asked):
         subject.driver = driver = prepare(asked, setup, subject)
     driver.accelerator._optimizers.clear()  # the checks' own take its parameters

@@ -1,6 +1,9 @@
 """Loads a model as most users do: `from_pretrained` with a quantization config, then peft."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import peft
@@ -9,9 +12,9 @@ import transformers
 from torch import nn
 
 from ..kit import lora, models
-from ..kit.setups import Setup
+from ..kit.setups import Assignment, Setup
+from . import reloading
 from .dropout import without_dropout
-from .reloading import reload
 
 _SIZES = {
     "vocab_size": models.VOCABULARY,
@@ -68,6 +71,49 @@ def _gpt_oss() -> nn.Module:
 GPT_OSS = models.Blueprint("gpt_oss", _gpt_oss, models.tokens)
 
 
+def frozen(model: Any) -> Any:
+    return model.requires_grad_(False)
+
+
+def quantize_all_but_the_head(model: Any, apply_recipe: Any) -> Any:
+    setattr(model, model.base_model_prefix, apply_recipe(model.base_model))
+    return model
+
+
+def with_adapters(model: Any, adapters: Any, **options: Any) -> Any:
+    return peft.get_peft_model(model, adapters, **options)
+
+
+def loading(setup: Setup, **placement: Any) -> Iterator[Assignment]:
+    """From the checkpoint `name` to the quantized `model`."""
+    recipe, is_float = setup.recipe, setup.recipe.quantizes and not setup.prequantized
+    by_config = is_float and setup.config() is not None
+    load = reloading.quantize_on_loading if by_config else reloading.from_pretrained
+    yield "model", partial(load, dtype=setup.float_dtype, **placement)
+    if is_float and (recipe.fused_experts or not by_config):
+        if not recipe.trainable:
+            yield "model", frozen
+        yield "model", quantize_all_but_the_head
+
+
+def adapting(setup: Setup, targets: str | list[str], **own: Any) -> Iterator[Assignment]:
+    if setup.recipe.trainable:
+        return
+    yield "adapters", partial(peft.LoraConfig, target_modules=targets, use_dora=setup.dora, **own)
+    # Otherwise peft would give the adapters of a float8 weight that dtype.
+    yield "model", partial(with_adapters, autocast_adapter_dtype=setup.recipe.published)
+
+
+def _through_a_checkpoint(setup: Setup, model: Any, quantize: Any) -> Any:
+    if setup.prequantized and not setup.recipe.published:
+        model = _through_a_checkpoint(replace(setup, prequantized=False), model, quantize)
+    given = {"architecture": type(model), "config": setup.config(), "apply_recipe": quantize}
+    with tempfile.TemporaryDirectory() as folder:
+        reloading.write(setup, model, folder, setup.recipe.published)
+        steps = loading(setup, **reloading.placement(setup))
+        return setup.assign(steps, name=folder, **given)["model"]
+
+
 def load(
     setup: Setup, model: Any, quantize: Callable[[nn.Module], nn.Module] | None, seed: int
 ) -> nn.Module:
@@ -75,28 +121,13 @@ def load(
     targets = {name.rpartition(".")[2] for name, m in layers if isinstance(m, nn.Linear)}
     if quantize and setup.from_checkpoint:
         model = setup.from_checkpoint(model)
-    elif quantize and setup.recipe.published:
-        model = reload(setup, model, published=True)
-    elif quantize and (config := setup.config()) is not None:
-        model = reload(setup, model, quantization_config=config)
-        if setup.recipe.fused_experts:
-            setattr(model, model.base_model_prefix, quantize(model.base_model))
     elif quantize:
-        model = reload(setup, model).requires_grad_(setup.recipe.trainable)
-        # Without the head, which transformers leaves float too.
-        setattr(model, model.base_model_prefix, quantize(model.base_model))
-    if quantize and setup.prequantized and not setup.recipe.published:
-        model = reload(setup, model)
-    if setup.recipe.trainable:
-        return without_dropout(model)
-    adapters = peft.LoraConfig(
-        r=lora.LORA_RANK, target_modules=sorted(targets), use_dora=setup.dora
-    )
-    # Otherwise peft would give the adapters of a float8 weight that dtype.
-    upcast = setup.recipe.published
-    adapted: nn.Module = peft.get_peft_model(model, adapters, autocast_adapter_dtype=upcast)
-    draw_adapters(setup, adapted, seed)
-    return without_dropout(adapted)
+        model = _through_a_checkpoint(setup, model, quantize)
+    steps = adapting(setup, sorted(targets), r=lora.LORA_RANK)
+    model = setup.assign(steps, model=model)["model"]
+    if not setup.recipe.trainable:
+        draw_adapters(setup, model, seed)
+    return without_dropout(model)
 
 
 def draw_adapters(setup: Setup, adapted: nn.Module, seed: int) -> None:

@@ -12,9 +12,13 @@ from ..kit.setups import Setup
 transformers.logging.disable_progress_bar()
 
 
+def all_on(device: Any) -> dict[str, Any]:
+    return {"": device}
+
+
 def placement(setup: Setup) -> dict[str, Any]:
     if setup.process.device.type == "cuda":
-        return {"device_map": {"": setup.process.device}}
+        return {"device_map": all_on(setup.device)}
     # One tensor that stayed in the mapped file would keep all of it counted as held.
     return {"disable_mmap": True}
 
@@ -26,6 +30,14 @@ def write(setup: Setup, model: Any, folder: str, published: bool = False) -> Non
             setup.adapter.publish(model, setup.recipe, Path(folder))
         else:
             model.save_pretrained(folder)
+
+
+def from_pretrained(architecture: Any, name: str, **options: Any) -> Any:
+    return architecture.from_pretrained(name, **options)
+
+
+def quantize_on_loading(architecture: Any, name: str, config: Any, **options: Any) -> Any:
+    return architecture.from_pretrained(name, quantization_config=config, **options)
 
 
 def reload(setup: Setup, model: Any, published: bool = False, **options: Any) -> Any:

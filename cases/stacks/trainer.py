@@ -4,7 +4,7 @@ The checks look at the model between steps, so they call the methods that `Train
 its place. Some of those are private. Tested on transformers 5.27.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,7 @@ import transformers
 from accelerate import FullyShardedDataParallelPlugin
 from torch import Tensor, nn
 
-from ..kit import scenarios
-from ..kit.setups import Setup
+from ..kit.setups import Assignment, Setup
 from ..kit.subjects import Subject
 from . import accelerate_on_cpu, accelerated
 from .accelerated import AccelerateDriver
@@ -74,27 +73,31 @@ class TrainerDriver(AccelerateDriver):
         return isinstance(self.accelerator.unwrap_model(self.trainer.model), peft.PeftModel)
 
 
-def _arguments(asked: Setup, setup: Setup) -> Any:
-    config = {
-        "version": 1 if setup.sharding.fsdp == "fsdp1" else 2,
-        "activation_checkpointing": scenarios.recompute in asked.sharding.before_sharding,
-        "cpu_ram_efficient_loading": asked.sharding.rank0_load,
-        "sync_module_states": asked.sharding.rank0_load,
-        "use_orig_params": setup.sharding.options.get("use_orig_params", True),
-    }
-    return transformers.TrainingArguments(
-        str(setup.process.folder),
-        use_cpu=setup.process.device.type == "cpu",
-        bf16=bool(asked.param_dtype),
-        fsdp=True,
-        fsdp_config=config,
-        optim="sgd",
-        report_to="none",
-    )
+def make_config(**options: Any) -> dict[str, Any]:
+    return dict(**options)
+
+
+def make_arguments(fsdp_config: dict[str, Any], **options: Any) -> Any:
+    return transformers.TrainingArguments(fsdp=True, fsdp_config=fsdp_config, **options)
+
+
+def assignments(asked: Setup, **own: Any) -> Iterator[Assignment]:
+    options = accelerated.shared_options(asked)
+    if first := asked.sharding.fsdp == "fsdp1":
+        options["sync_module_states"] = asked.sharding.rank0_load
+    yield "fsdp_config", partial(make_config, version=1 if first else 2, **options)
+    yield "arguments", partial(make_arguments, bf16=bool(asked.param_dtype), **own)
 
 
 def _prepare_with_trainer(asked: Setup, setup: Setup, subject: Subject) -> AccelerateDriver:
-    trainer = CheckedTrainer(subject.model, _arguments(asked, setup))
+    steps = assignments(
+        asked,
+        output_dir=str(setup.process.folder),
+        use_cpu=setup.process.device.type == "cpu",
+        optim="sgd",
+        report_to="none",
+    )
+    trainer = CheckedTrainer(subject.model, setup.assign(steps)["arguments"])
     subject.model, _ = trainer._prepare_for_training(1, None, resume_from_checkpoint=None)
     groups = trainer.optimizer.param_groups
     return TrainerDriver(trainer.accelerator, [p for g in groups for p in g["params"]], trainer)

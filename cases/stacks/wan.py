@@ -1,7 +1,7 @@
 """A small Wan transformer, which diffusers loads and quantizes, and gives adapters to."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,13 +9,15 @@ from typing import Any
 import diffusers
 import peft
 import torch
+from diffusers.training_utils import cast_training_params
 from torch import Tensor, nn
 
 from qfsdp_matrix import Unsupported
 
-from ..kit import lora, models
-from ..kit.setups import Setup
-from . import pretrained
+from ..kit import models
+from ..kit.lora import LORA_RANK
+from ..kit.setups import Assignment, Setup, Step
+from . import pretrained, reloading
 from .dropout import without_dropout
 
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
@@ -54,13 +56,16 @@ def _arguments(video: Tensor) -> Any:
 WAN = models.Blueprint("wan", _build, _video, arguments=_arguments)
 
 
-def for_diffusers(config: Any) -> Any:
-    """The same settings as this config of transformers has."""
-    import diffusers
+def for_torchao(config: Any) -> Any:
+    return diffusers.TorchAoConfig(config.quant_type)
 
-    if type(config).__name__ == "TorchAoConfig":
-        return diffusers.TorchAoConfig(config.quant_type)
+
+def for_bitsandbytes(config: Any) -> Any:
     return diffusers.BitsAndBytesConfig.from_dict(config.to_dict())
+
+
+# From a config of transformers, to diffusers' with the same settings.
+_CONFIGS = {"TorchAoConfig": for_torchao, "BitsAndBytesConfig": for_bitsandbytes}
 
 
 def allow_a_cpu() -> None:
@@ -72,22 +77,46 @@ def allow_a_cpu() -> None:
         quantizer.update_device_map = lambda self, device_map: device_map
 
 
-def _load(setup: Setup, model: Any, quantize: Callable[..., Any] | None, seed: int) -> nn.Module:
-    options, is_its_own = {}, setup.recipe.stack == "diffusers"
-    if quantize and setup.recipe.quantizes and not is_its_own:
-        if type(config := setup.config()).__name__ not in ("TorchAoConfig", "BitsAndBytesConfig"):
+def with_adapters(model: Any, **options: Any) -> Any:
+    model.requires_grad_(False)
+    model.add_adapter(peft.LoraConfig(r=LORA_RANK, target_modules=TARGETS))
+    # peft may give the adapters the dtype of the weights, even float8.
+    cast_training_params(model, **options)
+    return model
+
+
+def on_the_device(model: Any, device: torch.device) -> Any:
+    return model.to(device)
+
+
+def quantized(model: Any, apply_recipe: Any) -> Any:
+    return apply_recipe(model)
+
+
+def assignments(setup: Setup, quantize: bool = True, **own: Any) -> Iterator[Assignment]:
+    """From the checkpoint `name` to the `model` with its adapters."""
+    load: Step = reloading.from_pretrained
+    if quantize and setup.recipe.quantizes and not setup.recipe.stack:
+        if (kind := type(setup.config()).__name__) not in _CONFIGS:
             raise Unsupported("diffusers has no quantization config for this recipe")
-        options["quantization_config"] = for_diffusers(config)
+        yield "config", _CONFIGS[kind]
+        load = reloading.quantize_on_loading
+    yield "model", partial(load, torch_dtype=setup.float_dtype, **own)
+    yield "model", on_the_device
+    if quantize and setup.recipe.stack:
+        yield "model", quantized
+    yield "model", partial(with_adapters, dtype=setup.float_dtype)
+
+
+def _load(setup: Setup, model: Any, quantize: Callable[..., Any] | None, seed: int) -> nn.Module:
     if setup.process.device.type == "cpu":
         allow_a_cpu()
+    given = {"architecture": type(model), "apply_recipe": quantize}
+    given["config"] = setup.config() if quantize else None
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        model = type(model).from_pretrained(
-            folder, torch_dtype=setup.float_dtype, disable_mmap=True, **options
-        )
-    model.to(setup.process.device)
-    model = (quantize(model) if quantize and is_its_own else model).requires_grad_(False)
-    model.add_adapter(peft.LoraConfig(r=lora.LORA_RANK, target_modules=TARGETS))
+        steps = assignments(setup, bool(quantize), disable_mmap=True)
+        model = setup.assign(steps, name=folder, **given)["model"]
     pretrained.draw_adapters(setup, model, seed)
     return without_dropout(model)
 
