@@ -50,6 +50,7 @@ FAULTS = [
     (hidden("float_in_a_global", "memory"), "saves no memory", "forward"),
     (hidden("keeps_float_moments", "memory"), "saves no memory", "resume"),
     (hidden("scrambles", "forward"), "unrelated to the float model", "memory"),
+    (hidden("mirrors_its_gradient", "backward"), "unrelated to the float layer", "forward"),
     (hidden("off_under_a_policy", "forward", "mixed_bf16"), "differs from the ref", "memory"),
     ("hidden/packs_carelessly/op/copy_", "leaves the scales behind", "is_pinned"),
 ]
@@ -74,6 +75,7 @@ OTHERS = (
     toy("own_scales", setup="fsdp1/before/base"),
     toy("own_scales", "state_dict", "fsdp2/before/recompute"),
     hidden("head_only", "forward"),
+    hidden("passes_no_gradient", "backward"),
     hidden("float_in_a_closure", "memory", "odd_dims"),
     hidden("skips_odd_shapes", "forward", "odd_dims"),
     hidden("cannot_load", "checkpoint"),
@@ -115,6 +117,12 @@ def test_wrong_names_the_rank_the_error_and_the_tolerance(cells):
     cell = cells[toy("input_gradient", "backward")]
     assert (cell.rank, cell.tolerance) == (1, 1e-4)
     assert cell.metrics["error"] == pytest.approx(1e-3, rel=0.05)
+
+
+def test_backward_does_not_pass_where_the_reference_has_no_gradient_either(cells):
+    cell = cells[hidden("passes_no_gradient", "backward")]
+    assert (cell.status, cell.stage) == ("unsupported", "reference")
+    assert "blocks.0.up.base passes no gradient to its input" in cell.message
 
 
 def test_cells_that_one_fault_turns_red_are_one_finding(cells):

@@ -65,6 +65,8 @@ def test_every_finding_in_plain_torch_has_a_short_script_with_nothing_unused(scr
         read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
         defined = {node.name for node in tree.body if hasattr(node, "name")}
         assert defined | {name.id for name in names if name.id.isupper()} <= read, cell.id
+        imported = {node.names[0].name for node in tree.body if isinstance(node, ast.Import)}
+        assert imported <= {"torch", *sys.stdlib_module_names}, cell.id
         (tmp_path / f"{cell.id.replace('/', '-')}.py").write_text(text)
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F"]
     done = subprocess.run([*command, tmp_path], capture_output=True, text=True)

@@ -47,6 +47,19 @@ class Sound(nn.Module):
 
 
 @recipe()
+class PassesNoGradient(Sound):
+    def forward(self, x):
+        return super().forward((x * 64).round() / 64)
+
+
+@recipe()
+class MirrorsItsGradient(Sound):
+    def forward(self, x):
+        mirrored = x.flip(-1)
+        return super().forward(x.detach() + (mirrored - mirrored.detach()))
+
+
+@recipe()
 class CachesItsScale(Sound):
     def scales(self):
         return vars(self).setdefault("cached", self.scale.detach().clone())

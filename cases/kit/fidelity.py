@@ -1,15 +1,18 @@
 """How the quantized model relates to the float one: how closely, and in how many of its layers."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from . import tensors
 from .lora import LowRank
+from .models import TOKENS
 from .subjects import Subject
 from .verdict import distance
+
+_RELATED = 0.5
 
 
 def correlation(output: Tensor, floats: Tensor) -> float:
@@ -72,3 +75,36 @@ def _computes_alike(layer: nn.Module, call: tuple[Any, Any] | None) -> bool:
     # In float32, the same product can differ in its last bits with and without grad.
     wanted = torch.func.functional_call(layer, cast, inputs)
     return wanted.shape == output.shape and distance(output, wanted) < 1e-5
+
+
+class Passing(NamedTuple):
+    """The names of the layers that compute as the float ones do, and differentiate otherwise."""
+
+    nothing: list[str]
+    unrelated: list[str]
+
+
+def input_gradients(quantized: Subject, floats: Subject) -> Passing:
+    """A fault that needs no FSDP is the reference's too, so each layer meets its float one."""
+    found, now = Passing([], []), dict(quantized.model.named_modules())
+    for name, layer in floats.model.named_modules():
+        if isinstance(layer, nn.Linear) and name in now:
+            (output, gradient), wanted = _probe(now[name], layer), _probe(layer, layer)
+            if (related := correlation(output, wanted[0])) < _RELATED:
+                continue
+            if not gradient.any():
+                found.nothing.append(name)
+            elif correlation(gradient, wanted[1]) < related / 2:
+                found.unrelated.append(name)
+    return found
+
+
+def _probe(layer: nn.Module, like: nn.Linear) -> tuple[Tensor, Tensor]:
+    """The output for a random input, and that input's gradient."""
+    random = torch.Generator().manual_seed(0)
+    x = torch.randn(TOKENS, like.in_features, generator=random).to(like.weight).requires_grad_()
+    output, gradient = layer(x), None
+    if output.requires_grad:
+        from_above = torch.randn(output.shape, generator=random).to(output)
+        [gradient] = torch.autograd.grad(output, x, from_above, allow_unused=True)
+    return output.detach(), torch.zeros_like(x) if gradient is None else gradient

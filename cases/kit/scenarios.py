@@ -145,7 +145,7 @@ def _mixed_dtypes(setup: Setup) -> Setup:
 
 def _flat_params(setup: Setup) -> Setup:
     # A flat parameter is all frozen or all trainable, so users wrap their adapters apart.
-    apart = setup.with_sharding(adapters_apart=not setup.recipe.trainable)
+    apart = setup.with_sharding(adapters_apart=setup.model.foreign or not setup.recipe.trainable)
     return _with_options(apart, use_orig_params=False)
 
 

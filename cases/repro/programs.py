@@ -65,11 +65,8 @@ def _define_build(steps: Steps, wanted: list[str], seed: int, sharded: bool) -> 
     quantize = steps.quantize(is_after)
     if quantize and in_float:
         quantize = ["if quantized:", *indent(*quantize)]
-    shard = [
-        f"blocks = {steps.value(blocks)}",
-        *steps.shard(),
-        *steps.each(sharding.after_sharding),
-    ]
+    shard = [f"blocks = {steps.value(blocks)}", *steps.shard()]
+    shard += steps.each(sharding.after_sharding)
     if _UNSHARDED.keys() & wanted:
         shard = ["if dist.is_initialized():", *indent(*shard)]
     shard = [*steps.each(setup.after_loading), *(shard if sharded else [])]
@@ -91,9 +88,7 @@ def define_helpers(steps: Steps, fault: Any) -> None:
     steps.define("batch(rank)", f"x = {drawn}", f"return {moved}")
     own = f"[dist.get_rank()] if dist.is_initialized() else range({setup.world_size})"
     lines = [f"for rank in {own}:", "    with torch.no_grad():", f"        {run}"]
-    if (setup.sharding.fsdp, setup.sharding.order) == ("fsdp2", "after"):
-        lines += ['if hasattr(model, "reshard"):', "    model.reshard()"]
-    steps.define("calibrate(model)", *lines)
+    steps.define("calibrate(model)", *lines, 'if hasattr(model, "reshard"):', "    model.reshard()")
     for kind in ("SGD", "AdamW"):
         steps.define(f"{kind.lower()}(model)", *steps.optimizer(kind, "3e-3", "return "))
     lines = ["torch.manual_seed(0)", "model(x).square().mean().backward()", "optimizer.step()"]

@@ -56,8 +56,9 @@ def script(
 def _fault(steps: Steps, check: str, seen: Outcome) -> Any:
     is_state = check == "memory" and steps.recipe.optimizer_state
     name = "op" if check in ops.OPS else "state_memory" if is_state else check
-    if seen.stage == check in ("checkpoint", "reshard") and steps.calls and steps.calls.restore:
-        return None  # the library saves more than the state dict
+    saves_its_structure = steps.calls and steps.calls.restore
+    if check in ("checkpoint", "reshard") and seen.stage == check and saves_its_structure:
+        return None
     if seen.status == "wrong":
         has_replicas = check == "memory" and steps.setup.sharding.mesh_names
         needs_the_policy = steps.setup.param_dtype and re.search("off by|codes", seen.message)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from qfsdp_matrix.analysis import words
-from qfsdp_matrix.analysis.notes import gpu_warnings, processor_note, shared_fault
+from qfsdp_matrix.analysis.notes import gpu_warnings, processor_note
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.results.cells import Cell, Results
 
@@ -23,8 +23,6 @@ def of_cell(cell: Cell, results: Results) -> list[str]:
             said.append(f"the saving is judged on the {reach:.0%} of the weights in Linear layers")
     if cell.status == "pass" and cell.metrics.get("emulated"):
         said.append(EMULATED)
-    if fault := shared_fault(cell):
-        said.append(fault)
     if isinstance(workaround := cell.metrics.get("workaround"), str):
         said.append(workaround)
     if results.environment.device == "cpu" and (note := processor_note(cell)):

@@ -67,16 +67,7 @@ def gpu_warnings(cell: Cell) -> list[str]:
     ]
 
 
-def _text_for(cell: Cell, section: str) -> str | None:
-    fitting = (entry for entry in _FILE[section] if re.fullmatch(entry["cells"], cell.id))
-    return next((entry["text"] for entry in fitting), None)
-
-
 def processor_note(cell: Cell) -> str | None:
     """What to say of a cell whose status is known to turn on the CPU that it runs on."""
-    return _text_for(cell, "processor")
-
-
-def shared_fault(cell: Cell) -> str | None:
-    """Why a pass shows nothing, if the reference is known to be wrong in the same way."""
-    return _text_for(cell, "shared_fault") if cell.status == "pass" else None
+    fitting = (entry for entry in _FILE["processor"] if re.fullmatch(entry["cells"], cell.id))
+    return next((entry["text"] for entry in fitting), None)

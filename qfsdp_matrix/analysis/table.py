@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from qfsdp_matrix.analysis import caveats, words, works
-from qfsdp_matrix.analysis.notes import note_for, shared_fault
+from qfsdp_matrix.analysis.notes import note_for
 from qfsdp_matrix.analysis.works import Assessment
 from qfsdp_matrix.results.cells import Cell, Results
 from qfsdp_matrix.results.ids import Case
@@ -94,8 +94,6 @@ class Mark:
         if self.cell is None or self.works:
             return ""
         cell, note = self.cell, note_for(self.cell)
-        if fault := shared_fault(cell):
-            return f"{fault}."
         text = re.split(r"(?<=\.) ", note.cause)[0] if note else cell.summary[:200] or cell.status
         whose = f" The fault is {cell.blame}'s, and a float model has it too." if cell.blame else ""
         return f"{_HOW.get(cell.status, '')}{text[0].upper()}{text[1:].rstrip('.')}.{whose}"

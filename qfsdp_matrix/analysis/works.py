@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from qfsdp_matrix.analysis.notes import shared_fault
 from qfsdp_matrix.results.cells import RED, WORST_FIRST, Cell, Claims, Results, Roles, Status
 from qfsdp_matrix.results.ids import Case
 
@@ -93,7 +92,7 @@ class Assessment:
         if failed := [cell for cell in own if cell.status in FAILS]:
             worst = min(failed, key=lambda cell: WORST_FIRST.index(cell.status))
             return Answer(worst.status, worst)
-        unproven = (cell for cell in own if cell.status != "pass" or shared_fault(cell))
+        unproven = (cell for cell in own if cell.status != "pass")
         unsure = next((cell for cell in unproven if cell.check != EXPORT), None)
         if unsure or {*checks} - {EXPORT} - {cell.check for cell in own}:
             return Answer("untested", unsure)

@@ -232,6 +232,35 @@ def compiled_blocks_have_no_graph_break(generation, folder):
     assert_matches(whole, model(kind, seed=1))
 
 
+def a_layer_that_passes_no_gradient_stops_the_backward(generation, folder):
+    from torchao import quantization
+
+    def build(config, trains_its_bias=False):
+        built = model("control/float_lora")
+        quantization.quantize_(built, config())
+        for block in built:
+            block.base.bias.requires_grad_(trains_its_bias)
+        return built
+
+    dynamic = quantization.Int8DynamicActivationInt8WeightConfig
+    for config, trains_its_bias, compiles in (
+        (dynamic, False, False),
+        (dynamic, True, False),
+        (dynamic, False, True),
+        (quantization.Int8DynamicActivationIntxWeightConfig, False, False),
+    ):
+        built = shardable.prepare_(build(config, trains_its_bias), for_fsdp1=generation == "fsdp1")
+        torch.compiler.reset()
+        for block in built if compiles else ():
+            block.forward = torch.compile(block.forward, backend="aot_eager")
+        output = shard(built, generation)(batch())
+        assert_same(output, build(config)(batch()))
+        with refused("passes no gradient.*Int8WeightOnlyConfig"):
+            output.sum().backward()
+    advised = partial(build, quantization.Int8WeightOnlyConfig, trains_its_bias=True)
+    assert_matches(shard(advised(), generation), advised())
+
+
 def a_load_after_a_backward_that_raised(folder):
     other = model(NF4, seed=1, depth=3)
     dcp.save(shard(model(NF4, seed=1, depth=3), "fsdp2").state_dict(), checkpoint_id=folder)
@@ -369,6 +398,7 @@ def rank_cases(world):
         holds_its_share_block_by_block,
         a_setting_reaches_the_gathered_layer,
         compiled_blocks_have_no_graph_break,
+        a_layer_that_passes_no_gradient_stops_the_backward,
     )
     on_one = (
         a_float32_model_under_fsdp1_mixed_precision,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import building, weights
+from .. import building, fidelity, weights
 from ..check import Check
 from ..setups import Setup
 from ..subjects import Subject
@@ -27,11 +27,14 @@ def _observe(subject: Subject) -> Gradients:
     return Gradients(weights.structure(subject)[0], inputs, gradients, misfits)
 
 
-def expect(setup: Setup) -> Gradients:
-    return _observe(building.reference(setup))
+def expect(setup: Setup) -> tuple[Gradients, fidelity.Passing]:
+    subject = building.reference(setup)
+    gradients = _observe(subject)
+    return gradients, fidelity.input_gradients(subject, building.reference(setup, quantize=False))
 
 
-def verify(setup: Setup, expected: Gradients, verdict: Verdict) -> None:
+def verify(setup: Setup, both: tuple[Gradients, fidelity.Passing], verdict: Verdict) -> None:
+    expected, passing = both
     subject = building.sharded(setup)
     with setup.under_test():
         actual = _observe(subject)
@@ -63,6 +66,14 @@ def verify(setup: Setup, expected: Gradients, verdict: Verdict) -> None:
         verdict.compare("the input's gradient differs", "it", got, wanted, allowed)
     elif wanted is not None:
         verdict.wrong("a gradient is missing", "the input has none")
+    if passing.unrelated:
+        cause = "a gradient is unrelated to the float layer's"
+        verdict.wrong(cause, f"that of the input of {passing.unrelated[0]}", "reference")
+    if passing.nothing:
+        verdict.unsupported(
+            f"{passing.nothing[0] or 'the layer'} passes no gradient to its input, with or without"
+            " FSDP, so whatever trains before it gets a wrong one"
+        )
 
 
 CHECK = Check(expect, verify, explained_by=("forward",), gradients=True)

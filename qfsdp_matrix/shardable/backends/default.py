@@ -34,6 +34,10 @@ class Backend:
         """For a layer whose weight may look like any float tensor: unquantized, or once sharded."""
         return False
 
+    def rounds_inputs(self, layer: Any) -> bool:
+        """Whether it quantizes its activations, and so may pass no gradient to them."""
+        return False
+
     def why_not_ready(self, layer: Any) -> str | None:
         """What state the layer is in and what to do about it, if its weight cannot be taken yet."""
         return None

@@ -17,6 +17,10 @@ class Torchao(Backend):
     def claims(self, layer: Any) -> bool:
         return any(is_a(parameter, "torchao") for parameter in layer.parameters(recurse=False))
 
+    def rounds_inputs(self, layer: Any) -> bool:
+        weights, settings = layer.parameters(), ("act_quant_kwargs", "activation_quantization")
+        return any(getattr(weight, name, None) for weight in weights for name in settings)
+
     def may_wrap_calls(self, layer: Any) -> bool:
         is_linear = type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
         # NF4Tensor dequantizes again in its own backward.

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .. import backends, objects, patches
 from ..torch_private import MODULES, PARAMETERS
-from . import attributes, discovery, files
+from . import attributes, discovery, files, gradients
 from .attributes import DELETED
 from .carrier import Carrier
 from .discovery import CHILD, Found
@@ -40,6 +40,7 @@ class Layer:
         self._guard = Guard(self.label, module)
         self._is_tied = is_tied
         self._may_wrap_calls = self.backend.may_wrap_calls(module)
+        self._rounds_inputs = self.backend.rounds_inputs(module)
         self._own_forward: Callable[..., Any] | None = vars(module).get("forward")
 
         for path, part in self.parts.items():
@@ -112,6 +113,8 @@ class Layer:
         if is_dynamo_compiling():
             if wrapped or not self.weights.are_real_when_compiled():
                 return self._run_uncompiled(args, kwargs)
+            if self._rounds_inputs and torch.is_grad_enabled():
+                return self._run_uncompiled(args, kwargs)  # where a cut gradient can be seen
             return forward(*args, **kwargs)
         if args and type(args[0]) is DTensor:
             raise self._no_tensor_parallel()
@@ -124,6 +127,8 @@ class Layer:
             raise
         if self._guard.assigned:
             self._guard.inspect(views, (args, kwargs, output))
+        if self.is_sharded and gradients.are_cut(module, args, output):
+            return gradients.Refusal.apply(output, args[0], self.label)
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
