@@ -34,6 +34,7 @@ def _by_hand(setup, subject, code):
         subject.dtype = setup.dtype
     names = {"model": subject.model, "blocks": models.block_names(subject.model)}
     names |= {"device": setup.process.device, "calibrate": subject.calibrate}
+    names |= {"adapter": setup.adapter, "recipe": setup.recipe}
     torch.manual_seed(setup.seed)
     *alone, together = re.split("# Call init_process_group only here.*", code)
     if setup.sharding.rank0_load and setup.process.rank:

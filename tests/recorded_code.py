@@ -103,7 +103,10 @@ def disagreement(cell, done):
 
 
 def snippet_problems(backend, snippets):
-    """By case. They run in a process of their own, since a library's import can change torch."""
+    """By case. They run in a process of their own, since a library's import can change torch.
+
+    `backend` is a name, or an adapter's locator.
+    """
     done = subprocess.run(
         [sys.executable, "-c", "import recorded_code; recorded_code.serve()"],
         input=json.dumps([backend, snippets]),
@@ -121,7 +124,7 @@ def serve():
     import pasting
 
     backend, snippets = json.load(sys.stdin)
-    adapter = locators.load(plugins.installed()[backend].locator)()
+    adapter = locators.load(backend if ":" in backend else plugins.installed()[backend].locator)()
     adapter.preload("cpu")
     cases = {name: ids.parse(f"{name}/forward")[0] for name in snippets}
     if any(framework(case.scenarios) for case in cases.values()):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from product import made_up, recorded, whole_case
+from product import ROOT, made_up, recorded, whole_case
 from qfsdp_matrix.analysis import works
 from qfsdp_matrix.planning.matrix import Matrix
 from qfsdp_matrix.planning.settings import Selection
@@ -156,6 +156,18 @@ def test_pasted_lines_run_and_ones_that_quantize_nothing_are_caught():
     problems = snippet_problems("bitsandbytes", {good: snippets[good], bad: spoilt})
     assert problems[good] == ""
     assert "not quantized" in problems[bad]
+
+
+def test_lines_for_an_adapter_from_elsewhere_call_it_and_run():
+    locator, name = (
+        f"{ROOT}/examples/rounding_adapter.py:Rounding",
+        case("int8", backend="rounding"),
+    )
+    code = Matrix(Selection(adapters=(locator,))).snippet(ids.parse(f"{name}/forward")[0])
+    assert "# `adapter` is an instance of your adapter." in code
+    assert snippet_problems(locator, {name: code}) == {name: ""}
+    idle = code.replace("model = adapter.quantize_before_shard", "print")
+    assert "not quantized" in snippet_problems(locator, {name: idle})[name]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A cell can pass because its reference is wrong too. No answer may rest on such a pass."""
+"""A layer that passes no gradient has the same fault in the reference. It must still be red."""
 
 import torch
 from torchao import quantization
