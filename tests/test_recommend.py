@@ -142,6 +142,11 @@ def test_every_recorded_set_up_that_works_has_its_code():
     assert {each.case.id for each in working} == run.snippets.keys()
 
 
+def test_lines_name_the_layers_that_all_linear_would_miss():
+    lines = Matrix(Selection()).snippet(ids.parse("gptq/int4/fsdp2/before/trainer/w2/forward")[0])
+    assert 'target_modules=["q_proj"' in lines
+
+
 def test_no_lines_look_for_a_class_of_ours_in_a_users_model():
     snippets = recorded("full.json").snippets
     assert [case for case, code in snippets.items() if "\nclass " in code] == []

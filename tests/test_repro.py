@@ -55,6 +55,11 @@ def test_a_script_passes_where_its_fault_is_not(cells):
     assert disagreement(sound, run_script(text, sound.id)) == ""
 
 
+def test_no_script_gives_its_optimizer_nothing_to_train(script):
+    text = script("modelopt/fp8_compressed/fsdp2/before/odd_dims/w2/optimizer")
+    assert text is None or "add_lora" in text
+
+
 def test_every_finding_in_plain_torch_has_a_short_script_with_nothing_unused(script, tmp_path):
     for cell in in_plain_torch(recorded("full.json")):
         text = script(cell.id)

@@ -13,7 +13,6 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
-_PLAIN = (int, float, str, tuple, list, dict)
 source_of = cache(inspect.getsource)
 
 
@@ -97,7 +96,7 @@ class Printer:
     def program(self, code: str, given: Collection[str]) -> str:
         """The code, after all that it uses and is not `given`."""
         used = [name for name in dict.fromkeys(self.used(code)) if name not in given]
-        constants = [name for name in used if isinstance(self.names.get(name), _PLAIN)]
+        constants = [n for n in used if isinstance(self.names.get(n), int | float | Collection)]
         others = {*used} - {*constants} - self.sources.keys()
         imports = sorted(_import(name, self.names.get(name)) for name in others)
         head = [f"import {module}" for module, taken in imports if not taken]

@@ -16,6 +16,7 @@ from qfsdp_matrix.suite import Case, Outcome
 from ..kit import models, ops
 from ..kit.checks import CHECKS
 from ..kit.op_checks import OP_CHECKS
+from ..kit.setups import needs
 from . import faults, programs
 from .printing import indent, is_ours, source_of
 from .steps import STACKS, Steps
@@ -23,6 +24,7 @@ from .steps import STACKS, Steps
 MOST_LINES = 160
 _TEMPLATE = Template(Path(__file__).with_name("script.txt").read_text(encoding="utf-8"))
 _ALSO_WITHOUT_FSDP = ("backward", "optimizer", "training_loop", "state_dict")
+_ONLY_LORA_TRAINS = {"single_unit", "odd_dims", "flat_params"}
 # In these, a short comparison would lack something that the cell's reference has.
 _NO_COMPARISON = {"rank0_load", "sub_mesh", "inductor"}
 
@@ -44,7 +46,8 @@ def script(
     # what a library meets in FSDP1's flat shards depends on every parameter's size.
     meets_shards = (case.fsdp, case.order, seen.stage) == ("fsdp1", "after", "quantize")
     is_small = not models.block_names(steps.setup.model.build())
-    for lora in (True, False) if is_small or meets_shards else (False,):
+    must_train = "step" in needs(fault) and _ONLY_LORA_TRAINS & {*case.scenarios}
+    for lora in [True] if must_train else [True, False] if is_small or meets_shards else [False]:
         code = _program(Steps(case, adapter, recipe, lora), check, seed, seen, fault)
         spaced = "".join(f"# {line}\n" for line in heading) + code
         for text in (spaced, spaced.replace("\n\n\n", "\n\n")):

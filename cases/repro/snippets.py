@@ -70,8 +70,9 @@ def _with_transformers(steps: Steps) -> list[str]:
 
     setup = steps.setup
     placement = {"device_map": reloading.all_on} if setup.recipe.published or setup.config() else {}
-    # "all-linear" would adapt fused experts too, which raises under FSDP1.
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if setup.fused_experts else "all-linear"
+    # "all-linear" misses GPTQ's and AWQ's layers, and on fused experts it raises under FSDP1.
+    by_name = setup.fused_experts or setup.recipe.published
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if by_name else "all-linear"
     loading = [*pretrained.loading(setup, **placement), *pretrained.adapting(setup, targets)]
     lines = ["device = accelerate.PartialState().device"] if placement else []
     lines += _loaded(steps, "transformers.AutoModelForCausalLM", loading)
