@@ -96,7 +96,7 @@ class Printer:
     def program(self, code: str, given: Collection[str]) -> str:
         """The code, after all that it uses and is not `given`."""
         used = [name for name in dict.fromkeys(self.used(code)) if name not in given]
-        constants = [n for n in used if isinstance(self.names.get(n), int | float | Collection)]
+        constants = [n for n in used if isinstance(self.names.get(n), int | float | tuple | list)]
         others = {*used} - {*constants} - self.sources.keys()
         imports = sorted(_import(name, self.names.get(name)) for name in others)
         head = [f"import {module}" for module, taken in imports if not taken]
