@@ -20,3 +20,11 @@ def test_it_is_offered_for_inference_and_not_for_lora(cli):
     assert "Working with fix" not in said
     assert "Working with fix: 2" in cli("explain", CONFIG, "inference")
     assert "```" not in cli("recommend", "--for", "lora", "--like", CONFIG, code=1)
+
+
+def test_the_refusal_is_explained_whichever_layer_it_names(cli, tmp_path):
+    (tmp_path / "log").write_text(
+        "[rank1]: NotImplementedError: The library of model.layers.1.mlp.down_proj (Linear) passes"
+        " no gradient to its input, with or without FSDP, so the layers before it would train on"
+    )
+    assert "Int8WeightOnlyConfig" in cli("explain", "--error", tmp_path / "log")
