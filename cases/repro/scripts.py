@@ -1,7 +1,6 @@
 """A red cell as a short script, which needs only torch and the cell's library."""
 
 import inspect
-import re
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -64,8 +63,8 @@ def _fault(steps: Steps, check: str, seen: Outcome) -> Any:
         return None
     if seen.status == "wrong":
         has_replicas = check == "memory" and steps.setup.sharding.mesh_names
-        needs_the_policy = steps.setup.param_dtype and re.search("off by|codes", seen.message)
-        if has_replicas or needs_the_policy or _NO_COMPARISON & {*steps.case.scenarios}:
+        is_cast = steps.setup.param_dtype and any(w in seen.message for w in ("off by", "codes"))
+        if has_replicas or is_cast or _NO_COMPARISON & {*steps.case.scenarios}:
             return None
         cause = seen.message.partition(": ")[0]
         own = (fault for key, fault in vars(faults).items() if key.startswith(name))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from qfsdp_matrix import Adapter, Recipe, shardable
 from qfsdp_matrix.suite import Case
 
-from ..kit.setups import Assignment
+from ..kit.setups import Assignment, needs
 from .steps import STACKS, Steps
 
 _THE_USERS = {
@@ -53,7 +53,8 @@ def _by_hand(steps: Steps) -> list[str]:
 
 def _loaded(steps: Steps, architecture: str, assignments: Iterable[Assignment]) -> list[str]:
     steps.define("apply_recipe(model)", *steps.quantize(), "return model")
-    lines = [f"architecture = {architecture}", *steps.assign(assignments)]
+    useful = (a for a in assignments if steps.quantize() or "apply_recipe" not in needs(a[1]))
+    lines = [f"architecture = {architecture}", *steps.assign(useful)]
     if any("quantization_config" in line for line in lines):
         lines.insert(0, f"config = {steps.config()}")
     return [*lines, "model.train()", *steps.each(steps.setup.after_loading)]

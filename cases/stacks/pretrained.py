@@ -86,7 +86,7 @@ def with_adapters(model: Any, adapters: Any, **options: Any) -> Any:
 
 def loading(setup: Setup, **placement: Any) -> Iterator[Assignment]:
     """From the checkpoint `name` to the quantized `model`."""
-    recipe, is_float = setup.recipe, setup.recipe.quantizes and not setup.prequantized
+    recipe, is_float = setup.recipe, not setup.prequantized
     by_config = is_float and setup.config() is not None
     load = reloading.quantize_on_loading if by_config else reloading.from_pretrained
     yield "model", partial(load, dtype=setup.float_dtype, **placement)
