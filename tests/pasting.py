@@ -17,15 +17,15 @@ import torch.distributed as dist
 from qfsdp_cases import scenarios
 from qfsdp_cases.kit import building, models
 from qfsdp_cases.kit.checks import forward
-from qfsdp_cases.kit.setups import Process, Setup, Sharding
+from qfsdp_cases.kit.setups import Process
 from qfsdp_cases.kit.verdict import Verdict
 
 
 def _setup(case, adapter, rank):
     recipe = next(recipe for recipe in adapter.recipes if recipe.name == case.recipe)
     recipe = scenarios.recipe_for(case.scenarios, recipe)
-    sharding, first = Sharding(case.fsdp, case.order), case.fsdp == "fsdp1"
-    setup = Setup(adapter, recipe, Process(rank), sharding, case.world_size, for_fsdp1=first)
+    plain = scenarios.plain(case, adapter, recipe)
+    setup = replace(plain, process=Process(rank), for_fsdp1=case.fsdp == "fsdp1")
     return scenarios.apply(case.scenarios, setup)
 
 

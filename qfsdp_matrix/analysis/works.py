@@ -92,8 +92,7 @@ class Assessment:
         if failed := [cell for cell in own if cell.status in FAILS]:
             worst = min(failed, key=lambda cell: WORST_FIRST.index(cell.status))
             return Answer(worst.status, worst)
-        unproven = (cell for cell in own if cell.status != "pass")
-        unsure = next((cell for cell in unproven if cell.check != EXPORT), None)
+        unsure = next((c for c in own if c.status != "pass" and c.check != EXPORT), None)
         if unsure or {*checks} - {EXPORT} - {cell.check for cell in own}:
             return Answer("untested", unsure)
         return Answer("pass")
